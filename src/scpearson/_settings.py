@@ -1,0 +1,17 @@
+"""Settings that change how work is done, never its result."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Settings:
+    """The type of ``scpearson.settings``."""
+
+    block_bytes: int = 8 * 2**20
+    """How much of a matrix one thread holds at a time."""
+
+    progress: bool = True
+    """Whether steps that last over two seconds show a progress bar."""
+
+
+settings = Settings()
