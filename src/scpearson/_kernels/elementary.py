@@ -1,0 +1,47 @@
+"""exp and log1p without branches or library calls, so that loops over them vectorise."""
+
+import math
+
+import numpy as np
+
+from .compilation import scalar_kernel
+
+_LN2 = math.log(2)
+_LN2_HEAD = math.floor(_LN2 * 2**32) / 2**32  # Its product with an exponent is exact.
+_LN2_TAIL = 1.9082149292705877e-10
+_ROUNDER = 1.5 * 2**52  # Adding this leaves the nearest integer in the low bits.
+_SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
+
+
+@scalar_kernel
+def clamp(value: float, low: float, high: float) -> float:
+    value = low if value < low else value
+    return high if value > high else value
+
+
+@scalar_kernel
+def exp(x: float) -> float:
+    """eˣ to rounding, saturating at e^±700."""
+    x = clamp(x, -700.0, 700.0)
+    shifted = np.float64(x * (1 / _LN2) + _ROUNDER)
+    exponent = shifted - _ROUNDER
+    rest = (x - exponent * _LN2_HEAD) - exponent * _LN2_TAIL
+    series = 0.0
+    for coefficient in _EXP_SERIES:
+        series = series * rest + coefficient
+    return series * np.int64((shifted.view(np.int64) + 1023) << 52).view(np.float64)
+
+
+@scalar_kernel
+def log1p(x: float) -> float:
+    """ln(1 + x) to rounding, for x ≥ 0."""
+    bits = np.float64(1.0 + x).view(np.int64)
+    exponent = (bits - _SQRT_HALF_BITS) >> 52
+    rest = x if exponent == 0 else np.int64(bits - (exponent << 52)).view(np.float64) - 1.0
+    ratio = rest / (2.0 + rest)
+    series = 0.0
+    for coefficient in _ATANH_SERIES:
+        series = series * (ratio * ratio) + coefficient
+    return np.int32(exponent) * _LN2 + series * ratio

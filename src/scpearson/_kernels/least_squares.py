@@ -1,0 +1,158 @@
+"""Weighted least squares with limma's rule for the rank.
+
+Cells that share their discrete design columns form a group. Every vector splits into its group
+means and the rest, and only continuous columns have a rest. So the factorisation of a design with
+hundreds of levels costs little more per cell than that of its continuous columns.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .compilation import Array, kernel, summing_kernel
+
+RANK_TOLERANCE = 1e-7
+_ROUNDING = 1e-14
+
+
+class Grouped(NamedTuple):
+    """A design, as groups of cells and continuous covariates."""
+
+    group: Array  # per cell
+    table: Array  # columns × groups; 0 in the rows of covariates
+    covariates: Array  # covariates × cells
+    covariate_columns: Array
+
+
+class Factors(NamedTuple):
+    weights: Array
+    mass: Array  # the weight of each group
+    within: Array  # orthonormal rows that span the covariates about their group means
+    basis: Array  # orthonormal rows that span the design, in (groups, within) coordinates
+    triangle: Array  # design[:, j] = Σₖ triangle[j, k] · basis[k]; a zero diagonal marks aliasing
+
+
+@summing_kernel
+def _dot(left: Array, right: Array) -> float:
+    total = 0.0
+    for index in range(len(left)):
+        total += left[index] * right[index]
+    return total
+
+
+@kernel
+def _project_out(vector: Array, basis: Array, count: int, coordinates: Array) -> None:
+    for index in range(count):
+        direction = basis[index]
+        share = _dot(direction, vector)
+        if share != 0:
+            coordinates[index] += share
+            for entry in range(len(vector)):
+                vector[entry] -= share * direction[entry]
+
+
+@kernel
+def _orthonormalise(vectors: Array, tolerance: float) -> Array:
+    """Gram-Schmidt on rows, in place. A row that adds under `tolerance` of its norm becomes 0."""
+    triangle = np.zeros((len(vectors), len(vectors)))
+    for index in range(len(vectors)):
+        vector = vectors[index]
+        original = np.sqrt(_dot(vector, vector))
+        _project_out(vector, vectors, index, triangle[index])
+        norm = np.sqrt(_dot(vector, vector))
+        if norm < original / 8:  # Cancellation has cost orthogonality; once more restores it.
+            _project_out(vector, vectors, index, triangle[index])
+            norm = np.sqrt(_dot(vector, vector))
+        kept = norm > tolerance * original
+        triangle[index, index] = norm if kept else 0.0
+        scale = 1 / norm if kept else 0.0
+        for entry in range(len(vector)):
+            vector[entry] *= scale
+    return triangle
+
+
+@kernel
+def _split(
+    values: Array, group: Array, weights: Array, mass: Array, between: Array, within: Array
+) -> None:
+    """Write √mass · the group means into `between`, and √weight · the rest into `within`."""
+    for cell in range(len(group)):
+        within[cell] = values[cell] if weights[cell] > 0 else 0.0
+    for _ in range(2):  # The second round removes the rounding error of the first.
+        means = np.zeros(len(mass))
+        for cell in range(len(group)):
+            means[group[cell]] += weights[cell] * within[cell]
+        for index in range(len(mass)):
+            means[index] = means[index] / mass[index] if mass[index] > 0 else 0.0
+            between[index] += np.sqrt(mass[index]) * means[index]
+        for cell in range(len(group)):
+            within[cell] -= means[group[cell]]
+    for cell in range(len(group)):
+        within[cell] *= np.sqrt(weights[cell])
+
+
+@kernel
+def factorise(design: Grouped, weights: Array) -> Factors:
+    n_columns, n_groups = design.table.shape
+    mass = np.zeros(n_groups)
+    for cell in range(len(weights)):
+        mass[design.group[cell]] += weights[cell]
+    within = np.empty(design.covariates.shape)
+    basis = np.zeros((n_columns, n_groups + len(within)))
+    for column in range(n_columns):
+        for index in range(n_groups):
+            basis[column, index] = np.sqrt(mass[index]) * design.table[column, index]
+    for index, column in enumerate(design.covariate_columns):
+        _split(design.covariates[index], design.group, weights, mass, basis[column], within[index])
+    coordinates = _orthonormalise(within, _ROUNDING)
+    for index, column in enumerate(design.covariate_columns):
+        for other in range(len(within)):
+            basis[column, n_groups + other] = coordinates[index, other]
+    return Factors(weights, mass, within, basis, _orthonormalise(basis, RANK_TOLERANCE))
+
+
+@kernel
+def _solve(design: Grouped, factors: Factors, values: Array, coefficients: Array) -> float:
+    """Write the coefficients, 0 where aliased, and return the residual sum of squares."""
+    between, within = np.zeros(factors.basis.shape[1]), np.empty(len(values))
+    _split(values, design.group, factors.weights, factors.mass, between, within)
+    total = _dot(between, between) + _dot(within, within)
+    _project_out(within, factors.within, len(factors.within), between[len(factors.mass) :])
+    _project_out(between, factors.basis, len(factors.basis), coefficients)
+    for column in range(len(coefficients) - 1, -1, -1):
+        if factors.triangle[column, column] > 0:
+            coefficients[column] /= factors.triangle[column, column]
+            for earlier in range(column):
+                coefficients[earlier] -= factors.triangle[column, earlier] * coefficients[column]
+    rss = _dot(between, between) + _dot(within, within)
+    return rss if rss > _ROUNDING**2 * total else 0.0
+
+
+@kernel
+def _differ(left: Array, right: Array) -> bool:
+    differences = 0
+    for index in range(len(left)):
+        differences += left[index] != right[index]
+    return differences > 0
+
+
+@kernel
+def fit_each(
+    design: Grouped, values: Array, weights: Array, order: Array
+) -> tuple[Array, Array, Array]:
+    """The rank, RSS and coefficients of each row of `values` under its row of `weights`.
+
+    Rows that follow each other in `order` with equal weights share a factorisation. With no
+    `values`, only the ranks are found.
+    """
+    rank, rss = np.zeros(len(order), np.int64), np.zeros(len(order))
+    coefficients = np.zeros((len(values), len(design.table)))
+    factors = factorise(design, weights[order[0]])
+    for gene in order:
+        if _differ(weights[gene], factors.weights):
+            factors = factorise(design, weights[gene])
+        for column in range(len(design.table)):
+            rank[gene] += factors.triangle[column, column] > 0
+        if len(values):
+            rss[gene] = _solve(design, factors, values[gene], coefficients[gene])
+    return rank, rss, coefficients

@@ -1,0 +1,60 @@
+"""The parts of the negative-binomial score for φ, in forms that stay accurate as φ → 0."""
+
+import math
+
+from .compilation import Array, kernel, scalar_kernel
+from .elementary import log1p
+
+_ASYMPTOTIC_THETA = 12.0
+# B₂ₖ / 2k in the asymptotic series of the digamma function.
+_DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760)
+_CURVATURE_SERIES = tuple((-1) ** power * (power + 1) / (power + 2) for power in range(7, -1, -1))
+
+
+@scalar_kernel
+def mean_term(mu: float, phi: float) -> float:
+    """(ln(1 + φμ) − φμ / (1 + φμ)) / φ²."""
+    z = phi * mu
+    series = 0.0
+    for coefficient in _CURVATURE_SERIES:
+        series = series * z + coefficient
+    direct = (log1p(z) - z * (1 / (1 + z))) * (1 / (phi * phi))
+    return mu * mu * series if z < 0.01 else direct
+
+
+@kernel
+def _asymptotic_count_term(y: float, phi: float) -> float:
+    shrink = 1 / (1 + phi * y)
+    total = (y - 0.5) * y * shrink - mean_term(y, phi)
+    phi_power, shrink_power = 1.0, shrink * shrink
+    for coefficient in _DIGAMMA_SERIES:
+        total -= coefficient * phi_power * (1 - shrink_power)
+        phi_power *= phi * phi
+        shrink_power *= shrink * shrink
+    return total
+
+
+@kernel
+def count_term(values: Array, weights: Array, phi: float) -> float:
+    """The weighted sum over values y of Σ_{k<y} k / (1 + φk), continued to fractional y."""
+    theta = 1 / phi
+    shift = max(0, math.ceil(_ASYMPTOTIC_THETA - theta))
+    total = running = reached = 0.0
+    for index in range(len(values)):
+        y = values[index]
+        if reached <= y <= reached + 16 and y == math.floor(y):  # Small counts come in order.
+            while reached < y:
+                running += reached / (1 + phi * reached)
+                reached += 1
+            term = running
+        elif shift == 0:
+            term = _asymptotic_count_term(y, phi)
+        else:
+            # The term is θy − θ²(ψ(θ + y) − ψ(θ)), and ψ's recurrence moves θ to where it is large.
+            large = theta + shift
+            difference = (y - _asymptotic_count_term(y, 1 / large) / large) / large
+            for step in range(shift):
+                difference += y / ((theta + step) * (theta + step + y))
+            term = theta * (y - theta * difference)
+        total += weights[index] * term
+    return total

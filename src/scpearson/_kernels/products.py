@@ -1,0 +1,90 @@
+"""Matrix products with a sparse factor, added to float64 sums in place."""
+
+import numpy as np
+
+from .compilation import Array, kernel
+from .sparse import SparseRows, row
+
+
+@kernel
+def add_sparse_cross(
+    left: SparseRows, right: SparseRows, weights: Array, cross: Array, squares: Array
+) -> None:
+    """cross += leftᵀ W right, and squares += the diagonal of rightᵀ W right."""
+    for cell in range(len(weights)):
+        genes, values = row(right, cell)
+        for entry in range(len(genes)):
+            value = np.float64(values[entry])
+            squares[genes[entry]] += weights[cell] * value * value
+        columns, factors = row(left, cell)
+        for term in range(len(columns)):
+            target, factor = cross[columns[term]], weights[cell] * factors[term]
+            for entry in range(len(genes)):
+                target[genes[entry]] += factor * values[entry]
+
+
+@kernel
+def add_dense_cross(
+    left: SparseRows, right: Array, weights: Array, cross: Array, squares: Array
+) -> None:
+    """As `add_sparse_cross`, in strips of genes whose sums stay in the nearest cache."""
+    for start in range(0, right.shape[1], 1024):
+        stop = start + 1024
+        strip_squares = squares[start:stop]
+        for cell in range(len(weights)):
+            values, weight = right[cell, start:stop], weights[cell]
+            for gene in range(len(values)):
+                value = np.float64(values[gene])
+                strip_squares[gene] += weight * value * value
+            for term in range(left.indptr[cell], left.indptr[cell + 1]):
+                target, factor = cross[left.indices[term], start:stop], weight * left.data[term]
+                for gene in range(len(values)):
+                    target[gene] += factor * values[gene]
+
+
+@kernel
+def add_half_gram(rows: SparseRows, out: Array) -> None:
+    """Add H, where H + Hᵀ = rowsᵀ rows.
+
+    Entries are visited column by column, so that one row of `out` stays in the nearest cache.
+    """
+    starts = np.zeros(rows.n_columns + 1, np.uint32)
+    for column in rows.indices:
+        starts[column + 1] += 1
+    for column in range(rows.n_columns):
+        starts[column + 1] += starts[column]
+    stretches = np.empty((len(rows.indices), 2), np.uint32)
+    for index in range(len(rows.indptr) - 1):
+        for entry in range(rows.indptr[index], rows.indptr[index + 1]):
+            column = rows.indices[entry]
+            stretches[starts[column], 0] = entry
+            stretches[starts[column], 1] = rows.indptr[index + 1]
+            starts[column] += 1
+    for stretch in range(len(stretches)):
+        first, stop = np.uint64(stretches[stretch, 0]), np.uint64(stretches[stretch, 1])
+        column, value = rows.indices[first], np.float64(rows.data[first])
+        out[column, column] += value * value / 2
+        for other in range(first + np.uint64(1), stop):
+            out[column, rows.indices[other]] += value * rows.data[other]
+
+
+@kernel
+def add_product(rows: SparseRows, dense: Array, out: Array) -> None:
+    """out += rows · dense."""
+    for index in range(len(out)):
+        columns, values = row(rows, index)
+        for entry in range(len(columns)):
+            column, value = columns[entry], values[entry]
+            for component in range(dense.shape[1]):
+                out[index, component] += value * dense[column, component]
+
+
+@kernel
+def add_transposed_product(rows: SparseRows, dense: Array, out: Array) -> None:
+    """out += rowsᵀ · dense."""
+    for index in range(len(dense)):
+        columns, values = row(rows, index)
+        for entry in range(len(columns)):
+            column, value = columns[entry], values[entry]
+            for component in range(dense.shape[1]):
+                out[column, component] += value * dense[index, component]

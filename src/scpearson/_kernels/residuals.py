@@ -1,0 +1,265 @@
+"""The Pearson residual, and the loops that apply it.
+
+Most counts are zero. So each loop first treats every entry as a zero, which needs no counts and
+no branches, and then corrects the non-zeros.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .compilation import Array, kernel, scalar_kernel, summing_kernel
+from .elementary import clamp
+from .means import mean_of
+from .sparse import SparseRows, row
+
+# The least variance in each precision, so that μ = y = 0 gives r = 0.
+_TINY_SINGLE, _TINY_DOUBLE = 1e-37, 1e-300
+STEEP_SLOPE = 4.0  # Beyond this power of depth, interpolation in log depth loses accuracy.
+
+
+@scalar_kernel
+def variance(mu: float, phi: float, floor: float) -> float:
+    value = mu + phi * mu * mu
+    return value if value > floor else floor
+
+
+@scalar_kernel
+def pearson(y: float, mu: float, phi: float, floor: float) -> float:
+    return (y - mu) / np.sqrt(variance(mu, phi, floor))
+
+
+class Expected(NamedTuple):
+    """A model for a block of cells: μ = scale[cell] · means[mean_row[cell]]."""
+
+    scale: Array
+    means: Array
+    mean_row: Array
+    phi: Array
+    phi_row: Array
+    floor: Array  # per cell
+    clip: Array  # per cell
+
+
+@kernel
+def _add_moments(values: Array, sums: Array) -> None:
+    """Add Σr and Σr² over rows, four at a time: the float64 sums are the larger traffic."""
+    first, second = sums[0], sums[1]
+    if len(values) == 4:
+        for gene in range(len(first)):
+            a, b = np.float64(values[0, gene]), np.float64(values[1, gene])
+            c, d = np.float64(values[2, gene]), np.float64(values[3, gene])
+            first[gene] += (a + b) + (c + d)
+            second[gene] += (a * a + b * b) + (c * c + d * d)
+    else:
+        for index in range(len(values)):
+            for gene in range(len(first)):
+                a = np.float64(values[index, gene])
+                first[gene] += a
+                second[gene] += a * a
+
+
+@kernel
+def fill_residuals(
+    counts: SparseRows, model: Expected, group: Array, out: Array, sums: Array
+) -> int:
+    """Write residuals, and add Σr and Σr² to `sums[group[cell]]`. Returns how many were clipped.
+
+    The residual of a zero has no cancellation, so it is computed in the precision of `out`.
+    """
+    real = out.dtype.type
+    tiny = _TINY_SINGLE if out.itemsize == 4 else _TINY_DOUBLE
+    clipped = summed = 0
+    for cell in range(len(out)):
+        line, scale, clip = out[cell], model.scale[cell], real(model.clip[cell])
+        means, phi = model.means[model.mean_row[cell]], model.phi[model.phi_row[cell]]
+        floor = real(max(model.floor[cell], tiny))
+        lowest = np.uint32(0)
+        for gene in range(len(line)):
+            value = pearson(real(0), real(scale * means[gene]), real(phi[gene]), floor)
+            lowest = np.uint32(lowest + np.uint32(value < -clip))
+            line[gene] = -clip if value < -clip else value
+        clipped += lowest
+        genes, values = row(counts, cell)
+        least = max(model.floor[cell], _TINY_DOUBLE)
+        for entry in range(len(genes)):
+            gene = genes[entry]
+            mu = scale * means[gene]
+            exact = pearson(values[entry], mu, phi[gene], least) if mu > 0 else 0.0
+            if line[gene] == -clip:  # It may have been counted as a clipped zero.
+                clipped -= pearson(real(0), real(mu), real(phi[gene]), floor) < -clip
+            clipped += abs(exact) > clip
+            line[gene] = clamp(real(exact), -clip, clip)
+        stop = cell + 1
+        if len(sums) and (stop == len(out) or stop - summed == 4 or group[stop] != group[cell]):
+            _add_moments(out[summed:stop], sums[group[cell]])
+            summed = stop
+    return clipped
+
+
+@kernel
+def _row_departures(
+    counts: SparseRows, model: Expected, slope: Array, cell: int, work: Array
+) -> int:
+    """At one cell's non-zeros: r − r₀ into work[0], r + r₀ into work[1], with r₀ that of a zero.
+
+    Returns how many more of the r than of the r₀ were clipped.
+    """
+    genes, values = row(counts, cell)
+    scale, clip = model.scale[cell], model.clip[cell]
+    rates, phi = model.means[model.mean_row[cell]], model.phi[model.phi_row[cell]]
+    floor = max(model.floor[cell], _TINY_DOUBLE)
+    first, second = work[0], work[1]
+    for entry in range(len(genes)):
+        first[entry], second[entry] = scale * rates[genes[entry]], phi[genes[entry]]
+    if len(slope) and scale > 0:
+        log_scale, slopes = math.log(scale), slope[model.phi_row[cell]]
+        for entry in range(len(genes)):
+            first[entry] = _sloped(rates[genes[entry]], slopes[genes[entry]], log_scale)
+    clipped = 0
+    for entry in range(len(genes)):
+        mu = first[entry]
+        # `pearson` at y and at 0, sharing one square root.
+        per_count = 1 / np.sqrt(variance(mu, second[entry], floor)) if mu > 0 else 0.0
+        value, zero = (values[entry] - mu) * per_count, -mu * per_count
+        clipped += np.int64(abs(value) > clip) - np.int64(zero < -clip)
+        value, zero = clamp(value, -clip, clip), clamp(zero, -clip, clip)
+        first[entry], second[entry] = value - zero, value + zero
+    return clipped
+
+
+@scalar_kernel
+def _sloped(log_rate: float, slope: float, log_size: float) -> float:
+    return mean_of(log_rate + slope * log_size)
+
+
+@kernel
+def add_departures(
+    counts: SparseRows, model: Expected, slope: Array, group: Array, sums: Array
+) -> int:
+    """Add what the non-zeros change in Σr, Σr², Σy and Σy² to `sums[group[cell], gene]`.
+
+    If `slope` has rows, `model.means` holds log rates, and μ = rate · scale^slope.
+    """
+    work = np.empty((2, counts.n_columns))
+    clipped = 0
+    for cell in range(len(group)):
+        if model.scale[cell] == 0:
+            continue
+        clipped += _row_departures(counts, model, slope, cell, work)
+        genes, values = row(counts, cell)
+        target = sums[group[cell]].reshape(-1)
+        for entry in range(len(genes)):
+            at = np.uint64(4) * genes[entry]
+            step, y = work[0, entry], np.float64(values[entry])
+            square_step = step * work[1, entry]
+            target[at] += step
+            target[at + np.uint64(1)] += square_step
+            target[at + np.uint64(2)] += y
+            target[at + np.uint64(3)] += y * y
+    return clipped
+
+
+@kernel
+def fill_departures(counts: SparseRows, model: Expected, slope: Array, out: Array) -> None:
+    """r − r₀ at every stored entry."""
+    work = np.empty((2, counts.n_columns))
+    for cell in range(len(model.scale)):
+        _row_departures(counts, model, slope, cell, work)
+        target = out[counts.indptr[cell] : counts.indptr[cell + 1]]
+        for entry in range(len(target)):
+            target[entry] = work[0, entry]
+
+
+@summing_kernel
+def _sum_zeros(
+    mu: Array, weights: Array, phi: float, floor: float, clip: float
+) -> tuple[float, float, float]:
+    first = second = clipped = 0.0
+    for point in range(len(mu)):
+        value = pearson(0.0, mu[point], phi, floor)
+        clipped += weights[point] if value < -clip else 0.0
+        value = -clip if value < -clip else value
+        first += weights[point] * value
+        second += weights[point] * value * value
+    return first, second, clipped
+
+
+@scalar_kernel
+def _regime(mu: float, phi: float, floor: float, clip: float) -> int:
+    return 2 * (variance(mu, phi, floor) == floor) + (pearson(0.0, mu, phi, floor) < -clip)
+
+
+@kernel
+def add_zero_sums(
+    depths: Array,
+    nodes: Array,
+    node_weights: Array,
+    rates: Array,
+    slopes: Array,
+    phi: Array,
+    floor: float,
+    clip: float,
+    sums: Array,
+) -> float:
+    """Add Σr₀ and Σr₀² over cells of similar depth to `sums[gene]`. Returns the number clipped.
+
+    A few weighted nodes stand for the cells, except for genes whose floor or clip sets in among
+    them: those have a kink, and take the cells one by one. If there are `slopes`, then `depths`,
+    `nodes` and `rates` are logarithms.
+    """
+    floor = max(floor, _TINY_DOUBLE)
+    low, high = depths.min(), depths.max()
+    ones, work = np.ones(len(depths)), np.empty(max(len(depths), len(nodes)))
+    clipped = 0.0
+    for gene in range(len(rates)):
+        rate, slope = rates[gene], slopes[gene] if len(slopes) else 1.0
+        if len(slopes):
+            at_low, at_high = _sloped(rate, slope, low), _sloped(rate, slope, high)
+        else:
+            at_low, at_high = rate * low, rate * high
+        if at_high == 0:
+            continue
+        smooth = (
+            len(nodes) < len(depths)
+            and abs(slope) <= STEEP_SLOPE
+            and _regime(at_low, phi[gene], floor, clip) == _regime(at_high, phi[gene], floor, clip)
+        )
+        points, weights = (nodes, node_weights) if smooth else (depths, ones)
+        mu = work[: len(points)]
+        if len(slopes):
+            for point in range(len(mu)):
+                mu[point] = _sloped(rate, slope, points[point])
+        else:
+            for point in range(len(mu)):
+                mu[point] = rate * points[point]
+        first, second, beyond = _sum_zeros(mu, weights, phi[gene], floor, clip)
+        sums[gene, 0] += first
+        sums[gene, 1] += second
+        clipped += beyond
+    return clipped
+
+
+@scalar_kernel
+def _corrected(y: float, mu: float, target: float, phi: float, floor: float) -> float:
+    value = target + pearson(y, mu, phi, floor) * np.sqrt(variance(target, phi, 0.0))
+    return np.rint(value) if value > 0 and mu > 0 else 0.0
+
+
+@kernel
+def fill_corrected(counts: SparseRows, model: Expected, target: Expected, out: Array) -> None:
+    """The counts that have the same unclipped residuals under the `target` model."""
+    for cell in range(len(out)):
+        line, floor = out[cell], max(model.floor[cell], _TINY_DOUBLE)
+        scale, means = model.scale[cell], model.means[model.mean_row[cell]]
+        new_scale, new_means = target.scale[cell], target.means[target.mean_row[cell]]
+        phi = model.phi[model.phi_row[cell]]
+        for gene in range(len(line)):
+            mu, new_mu = scale * means[gene], new_scale * new_means[gene]
+            line[gene] = _corrected(0.0, mu, new_mu, phi[gene], floor)
+        genes, values = row(counts, cell)
+        for entry in range(len(genes)):
+            gene = genes[entry]
+            mu, new_mu = scale * means[gene], new_scale * new_means[gene]
+            line[gene] = _corrected(values[entry], mu, new_mu, phi[gene], floor)
