@@ -1,0 +1,1 @@
+"""One way to run a function over blocks of rows, wherever the matrix lives."""

@@ -1,0 +1,83 @@
+"""What a pass over blocks leaves behind."""
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
+
+import numpy as np
+
+from .._kernels.compilation import Array
+
+
+class Summary:
+    """Named sums and maxima over blocks, and named per-row results.
+
+    A function that summarises a block asks for its arrays and adds to them in place. They are
+    made on first use, so a worker pays only for the splits that it meets.
+    """
+
+    def __init__(self, span: slice, lock: AbstractContextManager[Any] | None = None) -> None:
+        self._span, self._lock = span, lock or nullcontext()
+        self._sums: dict[Hashable, Array] = {}
+        self._peaks: dict[Hashable, Array] = {}
+        self._pieces: dict[Hashable, dict[int, Any]] = {}
+
+    def fork(self) -> "Summary":
+        """A summary for another thread: with sums of its own, and our per-row results."""
+        other = Summary(self._span, self._lock)
+        other._pieces = self._pieces
+        return other
+
+    def sums(self, key: Hashable, shape: tuple[int, ...] = (), dtype: Any = np.float64) -> Array:
+        if key not in self._sums:
+            self._sums[key] = np.zeros(shape, dtype)
+        return self._sums[key]
+
+    def pop(self, key: Hashable, shape: tuple[int, ...]) -> Array:
+        """Hand a sum over, so that its memory is freed once it has been used."""
+        return self._sums.pop(key) if key in self._sums else np.zeros(shape)
+
+    def peaks(self, key: Hashable, shape: tuple[int, ...]) -> Array:
+        if key not in self._peaks:
+            self._peaks[key] = np.full(shape, -np.inf)
+        return self._peaks[key]
+
+    def rows(
+        self, key: Hashable, rows: slice, shape: tuple[int, ...] = (), dtype: Any = np.float64
+    ) -> Array:
+        """The `rows` of a per-row result, to be filled."""
+        first, pieces = self._span.start, self._pieces.setdefault(key, {})
+        if first not in pieces:
+            with self._lock:
+                if first not in pieces:
+                    pieces[first] = np.empty((self._span.stop - first, *shape), dtype)
+        return pieces[first][rows.start - first : rows.stop - first]
+
+    def keep(self, key: Hashable, rows: slice, piece: Any) -> None:
+        """Keep a per-row result whose size is not known beforehand."""
+        self._pieces.setdefault(key, {})[rows.start] = piece
+
+    def pieces(self, key: Hashable) -> list[tuple[int, Any]]:
+        """The first row and the value of each piece, in order."""
+        return sorted(self._pieces[key].items())
+
+    def __getitem__(self, key: Hashable) -> Array:
+        if key in self._pieces:
+            arrays = [piece for _, piece in self.pieces(key)]
+            return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        return self._sums[key] if key in self._sums else self._peaks[key]
+
+    def absorb(self, other: "Summary", *, reuse: bool) -> Self:
+        """Add `other`. With `reuse` its arrays may be taken over and changed."""
+        for ours, theirs, combine in (
+            (self._sums, other._sums, np.add),
+            (self._peaks, other._peaks, np.maximum),
+        ):
+            for key, array in theirs.items():
+                if key in ours:
+                    combine(ours[key], array, out=ours[key])
+                else:
+                    ours[key] = array if reuse else array.copy()
+        for key, pieces in other._pieces.items():
+            self._pieces.setdefault(key, {}).update(pieces)
+        return self
