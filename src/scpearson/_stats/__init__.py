@@ -1,0 +1,1 @@
+"""The statistics, each as: summarise a block, add the summaries, finish."""

@@ -1,0 +1,40 @@
+"""Counts as they would be at one common depth."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .._blocks.parts import Block, as_sparse, to_scipy
+from .._blocks.passes import Pass
+from .._blocks.summary import Summary
+from .._kernels.residuals import fill_corrected
+from .counts import Counts
+from .model import Regression
+
+
+def default_target(model: Regression) -> float:
+    """The least of the splits' median depths, each taken on the log scale."""
+    medians = [np.median(np.log(model.size[cells])) for cells in model.cells_by_split if len(cells)]
+    return float(np.exp(min(medians)))
+
+
+def _correct(model: Regression, target: Regression, block: Block) -> sparse.csr_matrix:
+    out = np.empty((block.n_rows, model.n_genes), np.float32)
+    fill_corrected(block.parts[0], model.expected(block), target.expected(block), out)
+    return sparse.csr_matrix(to_scipy(as_sparse(out)))
+
+
+def _keep(model: Regression, target: Regression, block: Block, summary: Summary) -> None:
+    summary.keep("corrected", block.rows, _correct(model, target, block))
+
+
+def corrected_counts(counts: Counts, model: Regression, depth: float, *, lazy: bool) -> Any:
+    target = replace(model, size=np.where(model.size > 0, depth, 0.0))
+    if lazy:
+        meta = sparse.csr_matrix((0, model.n_genes), dtype=np.float32)
+        return counts.lazy(partial(_correct, model, target), counts.run(fingerprint=True), meta)
+    job = Pass("Correcting counts", partial(_keep, model, target), row_bytes=8 * model.n_genes)
+    return sparse.vstack([piece for _, piece in counts.run(job).pieces("corrected")], format="csr")

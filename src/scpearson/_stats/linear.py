@@ -1,0 +1,178 @@
+"""One linear model, fitted to every gene."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._blocks.columns import map_columns
+from .._blocks.matrices import Matrix
+from .._blocks.parts import Block, as_dense, frozen, take
+from .._blocks.passes import EntryError, Pass, lazy_rows, run, storing
+from .._blocks.summary import Summary
+from .._kernels import products
+from .._kernels.compilation import Array
+from .._kernels.sparse import SparseRows
+from .design import Design, LeastSquares
+from .residuals import Layout
+
+# Σy² − ‖Qᵀy‖² keeps about ten digits while it is above this share of Σy².
+_CANCELLATION = 1e-5
+BAD_WEIGHT = "Weights must be finite and not negative, with 0 or NaN for a missing value"
+
+
+class Response(NamedTuple):
+    """The genes to fit, and their weights."""
+
+    values: Matrix
+    columns: Array  # of the genes in `values`
+    cell_weights: Array
+    entry_weights: Matrix | None
+    genes: Array  # of the genes in `entry_weights`
+
+    @property
+    def sources(self) -> list[tuple[Matrix, Array]]:
+        weights = [] if self.entry_weights is None else [(self.entry_weights, self.genes)]
+        return [(self.values, self.columns), *weights]
+
+
+class LinearFit(NamedTuple):
+    """Per gene."""
+
+    rss: Array
+    n_observed: Array
+    rank: Array
+    coefficients: Array  # genes × columns
+    orthogonality: Array  # the largest |xᵀWe| / (‖x‖ ‖y‖) over the design's columns
+
+
+def _scaled(cross: Array, column_norms: Array, squares: Array) -> Array:
+    scale = column_norms * np.sqrt(squares)
+    return np.divide(np.abs(cross), scale, out=np.zeros(scale.shape), where=scale > 0)
+
+
+def _add_cross(
+    design: Design, weights: Array, columns: Array | None, block: Block, summary: Summary
+) -> None:
+    values = take(block.parts[0], columns)
+    is_sparse = isinstance(values, SparseRows)
+    width = values.n_columns if is_sparse else values.shape[1]
+    (products.add_sparse_cross if is_sparse else products.add_dense_cross)(
+        design.block(block.rows),
+        values,
+        frozen(weights[block.rows]),
+        summary.sums("cross", (len(design.columns), width)),
+        summary.sums("squares", (width,)),
+    )
+
+
+def _fit_together(
+    response: Response, design: Design, shared: LeastSquares, n_threads: int
+) -> tuple[LinearFit, Array]:
+    """From XᵀWY and Σwy² alone, and which genes that does not serve."""
+    weights, n_genes = response.cell_weights, len(response.columns)
+    everything = np.array_equal(response.columns, np.arange(response.values.shape[1]))
+    summarise = partial(_add_cross, design, weights, None if everything else response.columns)
+    job = Pass("Fitting", summarise, summary_bytes=8 * len(design.columns) * n_genes)
+    summary = run(job, [response.values], n_threads)
+    complete = np.isfinite(summary["squares"])
+    cross, squares = (
+        np.where(complete, summary["cross"], 0),
+        np.where(complete, summary["squares"], 0),
+    )
+    rss = squares - (shared.coordinates(cross) ** 2).sum(axis=0)
+    coefficients = shared.coefficients(cross)
+    gram = (design.matrix.T @ (design.matrix * weights[:, None])).toarray()
+    slack = _scaled(cross - gram @ coefficients, shared.column_norms[:, None], squares)
+    fit = LinearFit(
+        rss,
+        np.full(n_genes, np.count_nonzero(weights)),
+        np.full(n_genes, shared.rank),
+        coefficients.T.copy(),
+        slack.max(axis=0, initial=0),
+    )
+    return fit, ~complete | (rss < _CANCELLATION * shared.condition * squares)
+
+
+def _fit_apart(
+    design: Design,
+    cell_weights: Array,
+    places: list[tuple[str, Array]],
+    positions: Array,
+    values: Array,
+    weights: Array | None = None,
+) -> LinearFit:
+    """On all the cells of a few genes, each with its own pattern of weights."""
+    faults = [(np.isinf(values), "Values must be finite, with NaN for a missing one")]
+    if weights is not None:
+        faults.append(((weights < 0) | np.isinf(weights), BAD_WEIGHT))
+    for (marked, rule), (place, columns) in zip(faults, places, strict=True):
+        if marked.any():
+            cell, gene = np.argwhere(marked.T)[0]
+            message = rule + ": see {place} at cell {cell}, gene {gene}."
+            raise EntryError(message, place, cell, columns[positions[gene]])
+    missing = np.isnan(values) if weights is None else np.isnan(values) | np.isnan(weights)
+    weights = np.where(missing, 0.0, cell_weights if weights is None else weights)
+    values[missing] = 0
+    rank, rss, coefficients = design.fit_each(weights, values)
+    cross = design.matrix.T @ (weights.T * (values.T - design.matrix @ coefficients.T))
+    norms = np.sqrt(design.matrix.power(2).T @ weights.T)
+    slack = _scaled(cross, norms, np.einsum("gc,gc,gc->g", weights, values, values))
+    return LinearFit(
+        rss, (weights > 0).sum(axis=1), rank, coefficients, slack.max(axis=0, initial=0)
+    )
+
+
+def fit_linear(
+    response: Response, design: Design, shared: LeastSquares, n_threads: int
+) -> LinearFit:
+    """`shared` is the factorisation under the response's cell weights."""
+    fit, genes = None, np.arange(len(response.columns))
+    if response.entry_weights is None:
+        fit, apart = _fit_together(response, design, shared, n_threads)
+        if not apart.any():
+            return fit
+        genes = genes[apart]
+    sources = [(matrix, columns[genes]) for matrix, columns in response.sources]
+    places = [(matrix.place, columns) for matrix, columns in sources]
+    fit_genes = partial(_fit_apart, design, response.cell_weights, places)
+    pieces = map_columns("Fitting", fit_genes, sources, n_threads)
+    refit = LinearFit(*map(np.concatenate, zip(*pieces, strict=True)))
+    if fit is None:
+        return refit
+    for target, values in zip(fit, refit, strict=True):
+        target[genes] = values
+    return fit
+
+
+def _residual_block(
+    design: Design,
+    negated: Array,
+    cell_weights: Array,
+    columns: list[Array],
+    layout: Layout,
+    block: Block,
+) -> Array:
+    values, *weights = (as_dense(take(*each)) for each in zip(block.parts, columns, strict=True))
+    residuals = values.astype(np.float64)
+    products.add_product(design.block(block.rows), negated, residuals)
+    residuals[~(weights[0] > 0) if weights else cell_weights[block.rows] == 0] = np.nan
+    return layout.spread(residuals)
+
+
+def linear_residuals(
+    response: Response,
+    design: Design,
+    fit: LinearFit,
+    layout: Layout,
+    n_threads: int,
+    *,
+    lazy: bool,
+) -> Any:
+    """y − Xβ, and NaN where a value or its weight is missing."""
+    matrices, columns = map(list, zip(*response.sources, strict=True))
+    negated = np.ascontiguousarray(-fit.coefficients.T)
+    make = partial(_residual_block, design, negated, response.cell_weights, columns, layout)
+    if lazy:
+        return lazy_rows(make, matrices, np.empty((0, layout.width), layout.dtype))
+    return run(storing("Writing residuals", make, layout.width), matrices, n_threads)["matrix"]

@@ -1,0 +1,97 @@
+"""What every method is given, and what it says of itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..._kernels.compilation import Array
+from ..counts import Counts
+from ..design import Design
+from ..model import Regression, Status
+from ..survey import Survey, members
+
+_LEAST_CELLS_TO_CLIP = 100  # With fewer, √n would cut ordinary values.
+
+
+def default_clip(n_cells: int) -> float:
+    return float(np.sqrt(n_cells)) if n_cells >= _LEAST_CELLS_TO_CLIP else np.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    counts: Counts
+    survey: Survey
+    size: Array
+    split: Array
+    split_names: list[str]  # for messages; none without splits
+    gene_names: pd.Index
+    design: Design | None = None
+    depth_model: str = "offset"
+    dispersion: str = "trend"
+    phi: Array | None = None  # per gene, if given
+    floor: float | None = None  # None leaves it to the method
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        n_splits, n_genes = self.survey.gene_totals.shape
+        return n_splits, n_genes
+
+    @cached_property
+    def cells(self) -> list[Array]:
+        """Those of each split, without the empty ones."""
+        return members(np.where(self.size > 0, self.split, -1), self.shape[0])
+
+    @cached_property
+    def gene_order(self) -> Array:
+        """Each gene's place in the alphabet, to break ties."""
+        return np.argsort(np.argsort(self.gene_names.to_numpy(str), kind="stable"))
+
+    def pooled(self) -> "Problem":
+        """Without the splits, and without reading the counts again. Tallies are not kept."""
+        survey = Survey(self.survey.cell_totals, self.survey.gene_totals.sum(axis=0, keepdims=True))
+        return replace(self, survey=survey, split=np.zeros_like(self.split), split_names=[])
+
+    def where(self, split: int) -> str:
+        return f" in {self.split_names[split]!r}" if self.split_names else ""
+
+    def mean_and_variance(self, split: int) -> tuple[Array, Array]:
+        """Of each gene's counts, the variance over n − 1."""
+        assert self.survey.tallies is not None
+        totals, n = self.survey.gene_totals[split], max(len(self.cells[split]), 1)
+        # In this form whole counts give an exact answer to "is the variance above the mean?".
+        spread = n * self.survey.tallies.squares[split] - totals**2
+        return totals / n, spread / (n * max(n - 1, 1))
+
+    def mean_depth(self, split: int) -> float:
+        return float(self.survey.cell_totals[self.cells[split]].mean())
+
+    def log_rates(self) -> Array:
+        """The Poisson estimate for a mean in proportion to size: splits × genes."""
+        sizes = np.bincount(self.split, self.size, self.shape[0])[:, None]
+        with np.errstate(divide="ignore"):
+            return np.log(self.survey.gene_totals / np.where(sizes > 0, sizes, 1))
+
+    def model(self, status: Array | int = Status.ok, floor: Any = 0.0, **fit: Any) -> Regression:
+        """An unclipped model with the given parameters."""
+        n_splits = self.shape[0]
+        return Regression(
+            size=self.size,
+            split=self.split,
+            status=np.where(self.survey.gene_totals > 0, status, Status.all_zero).astype(np.int8),
+            floor=np.full(n_splits, floor if self.floor is None else self.floor, float),
+            clip=np.full(n_splits, np.inf),
+            **{"design": None, "rank": None, **fit},
+        )
+
+
+@dataclass(frozen=True)
+class Method:
+    fit: Callable[[Problem], Regression]
+    keywords: tuple[str, ...] = ()  # those of `fit_nb` that not every method takes
+    needs_tallies: bool = True
+    clips: bool = True  # by default
+    dispersion: str = ""  # where φ comes from, unless that is the caller's choice

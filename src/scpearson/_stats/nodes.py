@@ -1,0 +1,58 @@
+"""A few weighted nodes that stand for many values in any sum of a smooth function.
+
+If f is close to its Chebyshev interpolant, Σ f(xᵢ) ≈ Σⱼ wⱼ f(nodeⱼ), and the weights follow from
+the moments Σ Tₖ(xᵢ). Moments add across blocks, so a sum over cells needs only one pass, however
+often f changes.
+"""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+from numpy.polynomial import chebyshev
+
+from .._kernels.compilation import Array
+from .._kernels.counts import DEPTH_NODES, add_cell_moments
+
+# The widths in ln(depth) over which the nodes are exact to about 1e-10.
+PROPORTIONAL_WIDTH = 3.0  # for μ proportional to depth
+SLOPED_WIDTH = 1.0  # for μ a power of depth
+
+
+@cache
+def chebyshev_rule(n_nodes: int) -> tuple[Array, Array]:
+    """The nodes in [−1, 1], and the matrix that turns moments into their weights."""
+    nodes = chebyshev.chebpts1(n_nodes)
+    return nodes, np.linalg.inv(chebyshev.chebvander(nodes, n_nodes - 1))
+
+
+def _extremes(values: Array, codes: Array) -> tuple[Array, Array]:
+    low, high = np.full(codes.max() + 1, np.inf), np.full(codes.max() + 1, -np.inf)
+    np.minimum.at(low, codes, values)
+    np.maximum.at(high, codes, values)
+    return low, high
+
+
+class DepthNodes:
+    """Each group's range of log depth, cut into pieces that have nodes of their own."""
+
+    def __init__(self, log_size: Array, group: Array, width: float) -> None:
+        group = group.astype(np.int64)
+        low, high = _extremes(log_size, group)
+        span = np.maximum(high - low, 1e-9) * (1 + 1e-9)
+        cut = ((log_size - low[group]) * (np.ceil(span / width) / span)[group]).astype(np.int64)
+        stride = cut.max() + 1
+        piece, keys = pd.factorize(group * stride + cut, sort=True)
+        low, high = _extremes(log_size, piece)
+        middle, radius = (low + high) / 2, (high - low) / 2
+        nodes, to_weights = chebyshev_rule(DEPTH_NODES)
+
+        self.piece = piece.astype(np.int32)  # per cell
+        self.position = np.clip(
+            (log_size - middle[piece]) / np.maximum(radius, 1e-14)[piece], -1, 1
+        )
+        self.group = keys // stride  # per piece, ascending
+        self.log_size = middle[:, None] + radius[:, None] * nodes  # pieces × nodes
+        moments = np.zeros(self.log_size.shape)
+        add_cell_moments(self.piece, self.position, moments)
+        self.weights = moments @ to_weights

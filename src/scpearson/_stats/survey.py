@@ -1,0 +1,75 @@
+"""The first pass of every fit: totals, and for likelihood fits each gene's tally of counts."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from .._blocks.parts import Block, frozen
+from .._blocks.passes import Pass
+from .._blocks.summary import Summary
+from .._kernels.compilation import Array
+from .._kernels.counts import SMALL_COUNTS, add_tallies
+from .counts import Counts
+
+_VALUES = np.arange(1, SMALL_COUNTS)
+
+
+@dataclass(frozen=True)
+class Tallies:
+    """Arrays over splits × genes. "Others" are the counts that are large or fractional."""
+
+    small: Array  # × the number of ones, twos, ...
+    detected: Array
+    squares: Array
+    logs: Array  # Σ ln(1 + y)
+    least_other: Array  # inf if there is none
+    greatest_other: Array
+
+
+@dataclass(frozen=True)
+class Survey:
+    cell_totals: Array
+    gene_totals: Array  # splits × genes
+    tallies: Tallies | None = None
+
+
+def _tally(split: Array, n_splits: int, block: Block, summary: Summary) -> None:
+    counts = block.parts[0]
+    shape = n_splits, counts.n_columns
+    add_tallies(
+        counts,
+        frozen(split[block.rows], np.int32),
+        summary.sums("small", (*shape, SMALL_COUNTS), np.uint32),
+        summary.sums("others", (*shape, 3)),
+        summary.peaks("extremes", (*shape, 2)),
+    )
+
+
+def take_survey(counts: Counts, split: Array, *, tally: bool) -> Survey:
+    n_splits = int(split.max()) + 1
+    job = Pass(
+        "Reading counts",
+        partial(_tally, split, n_splits),
+        summary_bytes=128 * n_splits * len(counts.columns),
+    )
+    summary = counts.run(job if tally else None, split=split)
+    totals = summary["cell totals"], summary["gene totals"].take(counts.columns, axis=1)
+    if not tally:
+        return Survey(*totals)
+    small, others, extremes = summary["small"][..., 1:], summary["others"], summary["extremes"]
+    # einsum, unlike BLAS, gives genes with equal tallies exactly equal sums wherever they stand.
+    detected, squares, logs = (
+        np.einsum("sgv,v->sg", small, terms.astype(float)) + others[..., index]
+        for index, terms in enumerate((_VALUES > 0, _VALUES**2, np.log1p(_VALUES)))
+    )
+    return Survey(
+        *totals, Tallies(small, detected, squares, logs, -extremes[..., 1], extremes[..., 0])
+    )
+
+
+def members(codes: Array, n_codes: int) -> list[Array]:
+    """The positions of each code, in order. Negative codes belong nowhere."""
+    keys = codes.astype(np.int16) if n_codes < 2**15 else codes  # Short keys sort by radix.
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.searchsorted(codes[order], np.arange(n_codes)))[1:]
