@@ -1,0 +1,1 @@
+"""Reading arguments out of an AnnData, and writing results into it."""

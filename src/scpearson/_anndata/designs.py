@@ -1,0 +1,159 @@
+"""Designs from formulas, column names, obsm entries, arrays and DataFrames."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from .._kernels.compilation import Array
+from .._stats.design import Design, require_few_columns
+from .arguments import aligned, require_complete, vector
+from .places import annotations, in_memory, is_place, keys, locate, read, suggest
+
+
+class PendingDesign(NamedTuple):
+    """A checked request. It is built once the cells that take part are known, since a covariate
+    such as log depth has no value in an empty cell."""
+
+    text: str
+    on_rows: Callable[[Array], Design]
+
+    def build(self, active: Array) -> Design:
+        """With rows of zeros for the cells that are not `active`."""
+        rows = np.flatnonzero(active)
+        design = self.on_rows(rows)
+        matrix = design.matrix
+        if not design.columns:
+            raise ValueError(f"The design {self.text!r} has no columns. The least is '~ 1'.")
+        if (faulty := matrix.indices[~np.isfinite(matrix.data)]).size:
+            raise ValueError(
+                f"The design's column {design.columns[faulty[0]]!r} is missing or infinite for "
+                f"{np.count_nonzero(faulty == faulty[0]):,} cell(s). Mend it, or drop those cells."
+            )
+        indptr = matrix.indptr[np.concatenate([[0], np.cumsum(active)])]
+        buffers = matrix.data, matrix.indices, indptr
+        return Design(
+            sparse.csr_array(buffers, shape=(len(active), matrix.shape[1])), design.columns
+        )
+
+
+def _is_factor(column: pd.Series) -> bool:
+    return not pd.api.types.is_numeric_dtype(column.infer_objects())
+
+
+def _plain(frame: pd.DataFrame, rows: Array) -> pd.DataFrame:
+    """Complete columns of floats, booleans and categories that all occur."""
+    columns = {}
+    for name, column in frame.reset_index(drop=True).iloc[rows].items():
+        require_complete(column.rename(f"The design's column {name!r}"))
+        if _is_factor(column):
+            columns[name] = column.astype("category").cat.remove_unused_categories().array
+        else:
+            is_flag = pd.api.types.is_bool_dtype(column.infer_objects())
+            columns[name] = column.to_numpy(bool if is_flag else np.float64)
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(rows)))
+
+
+def _from_frame(frame: pd.DataFrame, rows: Array) -> Design:
+    """Numbers as they are, and a column for every level of a factor."""
+    pieces, names = [], []
+    for name, column in _plain(frame, rows).items():
+        if _is_factor(column):
+            require_few_columns(len(column.cat.categories), f"The factor {name!r}")
+            pieces.append(Design.indicators(column.cat.codes.to_numpy()).matrix)
+            names += [f"{name}[{level}]" for level in column.cat.categories]
+        else:
+            pieces.append(sparse.csr_array(column.to_numpy(np.float64)[:, None]))
+            names.append(name)
+    return Design.of(sparse.hstack(pieces or [sparse.csr_array((len(rows), 0))]), names)
+
+
+def _formula(adata: AnnData, text: str) -> PendingDesign:
+    from formulaic import Formula, SimpleFormula
+    from formulaic.errors import FormulaicError
+
+    try:
+        formula = Formula(text)
+    except (FormulaicError, SyntaxError) as error:
+        raise ValueError(
+            f"Cannot read the design {text!r}. Put column names with spaces in `backticks`. {error}"
+        ) from None
+    if not isinstance(formula, SimpleFormula):
+        raise ValueError(f"A design is one right-hand side, such as '~ batch', not {text!r}.")
+    known = keys(adata, "obs")
+    for term in formula:
+        for factor in term.factors:
+            if factor.eval_method.value == "lookup" and factor.expr not in known:
+                raise KeyError(
+                    f"The design {text!r} names {factor.expr!r}, which is not in `adata.obs`. "
+                    f"{suggest(factor.expr, known)}"
+                )
+    named = {name for each in formula.required_variables for name in (str(each), each.root)}
+    frame = annotations(adata, "obs")[[name for name in known if name in named]]
+    n_levels = {name: column.nunique() for name, column in frame.items() if _is_factor(column)}
+    for term in formula:
+        require_few_columns(
+            prod(_count_levels(f.expr, frame, n_levels) for f in term.factors), f"The term '{term}'"
+        )
+
+    def build(rows: Array) -> Design:
+        try:
+            with np.errstate(all="ignore"):  # Values that are not finite get an error of their own.
+                matrix = formula.get_model_matrix(
+                    _plain(frame, rows), output="sparse", na_action="ignore"
+                )
+        except FormulaicError as error:
+            raise ValueError(
+                f"Cannot build the design {text!r} from `adata.obs`: {error}"
+            ) from None
+        return Design.of(matrix.__wrapped__, matrix.model_spec.column_names)
+
+    return PendingDesign(text, build)
+
+
+def _count_levels(expression: str, frame: pd.DataFrame, n_levels: dict[str, int]) -> int:
+    name = expression.removeprefix("C(").removesuffix(")").strip("`")
+    return frame[name].nunique() if name != expression and name in frame else n_levels.get(name, 1)
+
+
+def read_design(adata: AnnData, value: Any, argument: str = "design") -> PendingDesign:
+    text = "array"
+    if isinstance(value, str) and (
+        "~" in value or ("+" in value and value not in keys(adata, "obs"))
+    ):
+        return _formula(adata, value)
+    if is_place(value):
+        place = locate(adata, value, argument, ("obs", "obsm"))
+        text, value = str(place), in_memory(read(adata, place))
+        if place.container == "obs":
+            return _formula(adata, f"~ `{place.key}`")
+    if isinstance(value, pd.Series | pd.DataFrame):
+        frame = pd.DataFrame(aligned(adata, value, argument, "obs"))
+        if not frame.columns.is_unique:
+            frame = frame.set_axis([f"{name} ({at})" for at, name in enumerate(frame)], axis=1)
+        return PendingDesign(text, partial(_from_frame, frame))
+    matrix = value.tocsr() if sparse.issparse(value) else np.asarray(value)
+    matrix = matrix[:, None] if matrix.ndim == 1 else matrix
+    if matrix.ndim != 2 or matrix.shape[0] != adata.n_obs or matrix.dtype.kind not in "biuf":
+        raise ValueError(
+            f"`{argument}` must be a formula, or numbers with one row per cell ({adata.n_obs:,}), "
+            f"but it has shape {matrix.shape} and dtype {matrix.dtype}."
+        )
+    require_few_columns(matrix.shape[1])
+    return PendingDesign(text, lambda rows: Design.of(matrix[rows]))
+
+
+def read_regressors(adata: AnnData, value: Any) -> PendingDesign | None:
+    """As `read_design`, and also a list of obs columns."""
+    if value is None or (isinstance(value, list | tuple) and not value):
+        return None
+    if isinstance(value, list | tuple | pd.Index) and all(map(is_place, value)):
+        columns = [vector(adata, name, "regress_out", "obs") for name in value]
+        frame = pd.DataFrame({column.name: column.array for column in columns})
+        return PendingDesign(", ".join(frame.columns), partial(_from_frame, frame))
+    return read_design(adata, value, "regress_out")
