@@ -1,5 +1,6 @@
 """Designs from formulas, column names, obsm entries, arrays and DataFrames."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -14,6 +15,9 @@ from .._kernels.compilation import Array
 from .._stats.design import Design, require_few_columns
 from .arguments import aligned, require_complete, vector
 from .places import annotations, in_memory, is_place, keys, locate, read, suggest
+
+# Quoted text, a name, or a function's name with its bracket.
+_NAMES = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'|[\w.]+\(?""")
 
 
 class PendingDesign(NamedTuple):
@@ -77,15 +81,17 @@ def _formula(adata: AnnData, text: str) -> PendingDesign:
     from formulaic import Formula, SimpleFormula
     from formulaic.errors import FormulaicError
 
+    known = keys(adata, "obs")
+    # Inside a call, a name such as orig.ident would be read as an attribute.
+    quoted = _NAMES.sub(lambda m: f"`{m[0]}`" if "." in m[0] and m[0] in known else m[0], text)
     try:
-        formula = Formula(text)
+        formula = Formula(quoted)
     except (FormulaicError, SyntaxError) as error:
         raise ValueError(
             f"Cannot read the design {text!r}. Put column names with spaces in `backticks`. {error}"
         ) from None
     if not isinstance(formula, SimpleFormula):
         raise ValueError(f"A design is one right-hand side, such as '~ batch', not {text!r}.")
-    known = keys(adata, "obs")
     for term in formula:
         for factor in term.factors:
             if factor.eval_method.value == "lookup" and factor.expr not in known:
@@ -93,7 +99,8 @@ def _formula(adata: AnnData, text: str) -> PendingDesign:
                     f"The design {text!r} names {factor.expr!r}, which is not in `adata.obs`. "
                     f"{suggest(factor.expr, known)}"
                 )
-    named = {name for each in formula.required_variables for name in (str(each), each.root)}
+    named = {name.strip("`") for name in _NAMES.findall(quoted)}
+    named |= {name.partition(".")[0] for name in _NAMES.findall(quoted)}  # as in age.round()
     frame = annotations(adata, "obs")[[name for name in known if name in named]]
     n_levels = {name: column.nunique() for name, column in frame.items() if _is_factor(column)}
     for term in formula:

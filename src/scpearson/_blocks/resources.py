@@ -47,7 +47,7 @@ def require_memory(size: float, what: str, advice: str) -> None:
     """Refuse a job before it allocates more than there is."""
     if size > (available := available_memory()):
         raise MemoryError(
-            f"{what} needs {size / 1e9:,.3g} GB of memory, and {available / 1e9:,.3g} GB is "
+            f"{what} needs {size / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is "
             f"available. {advice}"
         )
 

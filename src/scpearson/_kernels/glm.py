@@ -210,16 +210,19 @@ def _score(
     """The derivative of the Cox-Reid likelihood in φ with μ fixed, and about its curvature."""
     cells, counts, _, mu, first, second, _, step, matrix, derivative = state
     score = information = 0.0
+    reduced = phi * values[-1] > 1e3
     for point in range(len(mu)):
-        working = mu[point] * (1 / (1 + phi * mu[point]))
-        score += cells[point] * mean_term(mu[point], phi) - counts[point] * working
+        shrink = 1 / (1 + phi * mu[point])
+        working = mu[point] * shrink
+        per_count = shrink * (1 / phi) if reduced else -working
+        score += cells[point] * mean_term(mu[point], phi) + counts[point] * per_count
         first[point] = cells[point] * working
         second[point] = cells[point] * working * working
         information += second[point]
     _gram(points, first, matrix)
     _gram(points, second, derivative)
     score += _COX_REID * _eliminate(matrix, derivative, len(mu) > 0, step)
-    return score + count_term(values, weights, phi), information / 2
+    return score + count_term(values, weights, phi, reduced), information / 2
 
 
 @kernel

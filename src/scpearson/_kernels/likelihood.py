@@ -23,9 +23,9 @@ def mean_term(mu: float, phi: float) -> float:
 
 
 @kernel
-def _asymptotic_count_term(y: float, phi: float) -> float:
+def _asymptotic_count_term(y: float, phi: float, reduced: bool) -> float:
     shrink = 1 / (1 + phi * y)
-    total = (y - 0.5) * y * shrink - mean_term(y, phi)
+    total = ((-1 / phi if reduced else y) - 0.5) * y * shrink - mean_term(y, phi)
     phi_power, shrink_power = 1.0, shrink * shrink
     for coefficient in _DIGAMMA_SERIES:
         total -= coefficient * phi_power * (1 - shrink_power)
@@ -35,8 +35,11 @@ def _asymptotic_count_term(y: float, phi: float) -> float:
 
 
 @kernel
-def count_term(values: Array, weights: Array, phi: float) -> float:
-    """The weighted sum over values y of Σ_{k<y} k / (1 + φk), continued to fractional y."""
+def count_term(values: Array, weights: Array, phi: float, reduced: bool) -> float:
+    """The weighted sum over values y of Σ_{k<y} k / (1 + φk), continued to fractional y.
+
+    The `reduced` form is less by y/φ, which for huge counts would cancel in the score.
+    """
     theta = 1 / phi
     shift = max(0, math.ceil(_ASYMPTOTIC_THETA - theta))
     total = running = reached = 0.0
@@ -46,15 +49,15 @@ def count_term(values: Array, weights: Array, phi: float) -> float:
             while reached < y:
                 running += reached / (1 + phi * reached)
                 reached += 1
-            term = running
+            term = running - (theta * y if reduced else 0.0)
         elif shift == 0:
-            term = _asymptotic_count_term(y, phi)
+            term = _asymptotic_count_term(y, phi, reduced)
         else:
             # The term is θy − θ²(ψ(θ + y) − ψ(θ)), and ψ's recurrence moves θ to where it is large.
             large = theta + shift
-            difference = (y - _asymptotic_count_term(y, 1 / large) / large) / large
+            difference = -_asymptotic_count_term(y, 1 / large, shift > 0) / large**2
             for step in range(shift):
                 difference += y / ((theta + step) * (theta + step + y))
-            term = theta * (y - theta * difference)
+            term = theta * ((0.0 if reduced else y) - theta * difference)
         total += weights[index] * term
     return total

@@ -80,7 +80,9 @@ def sheather_jones(x: Array) -> float:
     lower = upper / 10
     for attempt in range(100):
         if excess(lower) * excess(upper) <= 0:
-            return float(brentq(excess, lower, upper, xtol=1e-12 * lower))
+            # R's loose tolerance. The exact root is 0.1% away, which moves the outlier bins, and
+            # with them some smoothed θ by 3%.
+            return float(brentq(excess, lower, upper, xtol=0.1 * lower))
         lower, upper = (lower / 1.2, upper) if attempt % 2 else (lower, upper * 1.2)
     raise TooFewGenesError
 

@@ -1,0 +1,208 @@
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from scipy import optimize, special
+from support import METHODS, assert_residuals, dense, from_r, layer, means, real, refused, wrap
+
+import scpearson as scp
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(Perfect separation|rank-deficient)")
+
+
+def glm(adata, **keywords):
+    scp.pp.fit_nb(adata, method="glm", **keywords)
+    return adata
+
+
+def statsmodels_means(y, design, size, phi):
+    family = sm.families.NegativeBinomial(alpha=phi) if phi else sm.families.Poisson()
+    return sm.GLM(y, design, family, offset=np.log(size)).fit(tol=1e-13, maxiter=500).mu
+
+
+def dummies(adata, *columns):
+    frame = pd.get_dummies(adata.obs[list(columns)], drop_first=True) if columns else adata.obs[[]]
+    return frame.assign(intercept=1).to_numpy(float)
+
+
+def cox_reid_score(y, mu, design, phi):
+    theta, weight = 1 / phi, mu / (1 + phi * mu)
+    by_theta = special.psi(y + theta) - special.psi(theta) - np.log1p(phi * mu)
+    by_theta += (mu - y) / (theta + mu)
+    information, change = (design.T @ (design * w[:, None]) for w in (weight, weight**2))
+    return -(theta**2) * by_theta.sum() + 0.495 * np.linalg.solve(information, change).trace()
+
+
+@pytest.mark.parametrize(
+    ("name", "design"),
+    [
+        ("pbmc3k", "~ 1"),
+        ("cellbench_5cl_celseq2", "~ cell_line + batch"),
+        ("bulk_airway", "~ cell_line + dex"),
+    ],
+)
+def test_equals_glmgampoi(name, design):
+    adata, reference = glm(real(name), design=design, dispersion="gene"), from_r(f"{name}.glm")
+    scp.pp.pearson_residuals(adata, out="var.r")
+    ours = adata.var.iloc[reference.index]
+    phi_error = np.log((ours["nb_phi"].to_numpy() + 0.001) / (reference["phi"] + 0.001))
+    sum_error = np.log((ours["r_variance"] * ours["r_df"]).to_numpy() / reference["pearson_ss"])
+    assert (np.abs(phi_error) <= 0.005).mean() >= 0.99
+    assert (np.abs(sum_error) <= 0.005).mean() >= 0.99
+
+
+@pytest.mark.parametrize("phi", [0, 0.05, 2])
+@pytest.mark.parametrize("depth_model", ["offset", "regression"])
+@pytest.mark.parametrize("columns", [(), ("group",), ("group", "batch"), ("batch", "age")], ids=str)
+def test_means_equal_statsmodels(adata, small_blocks, columns, depth_model, phi):
+    adata = adata[adata.obs["area"] > 0].copy()
+    glm(adata, design="~ " + "+".join(("1", *columns)), depth_model=depth_model, phi=phi)
+    y, size, design = dense(adata.X), adata.obs["nb_size_factor"], dummies(adata, *columns)
+    if depth_model == "regression":
+        design = np.column_stack([design, np.log(size)])
+    ours, df = means(adata), scp.pp.pearson_residuals(adata, out=True).df
+    for gene in np.flatnonzero(adata.var["nb_status"] == "ok")[::8]:
+        expected = statsmodels_means(y[:, gene], design, size, phi)
+        np.testing.assert_allclose(ours[:, gene], expected, rtol=1e-6)
+        assert df.iloc[gene] == adata.n_obs - design.shape[1]
+
+
+def test_absent_levels_in_bulk_data():
+    adata = glm(real("bulk_airway"), design="~ cell_line + dex", phi=0.05)
+    y, size, design = (
+        dense(adata.X),
+        adata.obs["nb_size_factor"],
+        dummies(adata, "cell_line", "dex"),
+    )
+    ours, df = means(adata), scp.pp.pearson_residuals(adata, out=True).df
+    absent = np.flatnonzero(adata.var["nb_status"] == "absent_in_group")
+    assert len(absent) > 1000
+    factors = "cell_line", "dex"
+    for gene in absent[::60]:
+        counts = pd.Series(y[:, gene], adata.obs_names)
+        totals = [counts.groupby(adata.obs[c], observed=True).transform("sum") for c in factors]
+        rows = (np.min(totals, axis=0) > 0).ravel()
+        assert not ours[~rows, gene].any()
+        expected = statsmodels_means(y[rows, gene], design[rows], size[rows], 0.05)
+        np.testing.assert_allclose(ours[rows, gene], expected, rtol=1e-6)
+        assert df.iloc[gene] == rows.sum() - np.linalg.matrix_rank(design[rows])
+
+
+@pytest.mark.parametrize("columns", [(), ("group",), ("group", "age")], ids=str)
+@pytest.mark.parametrize(
+    "kind", ["droplet", "depths from 1 to 1e6", "read counts", "huge", "fractional"]
+)
+def test_shortcuts_solve_the_direct_likelihood(kind, columns):
+    rng, n = np.random.default_rng(0), 1500
+    size = 10 ** rng.uniform(0, 6, n) if kind.startswith("depths") else rng.lognormal(7, 0.5, n)
+    rate = np.geomspace(1e-4, 0.1, 8) * {"read counts": 1e3, "huge": 1e9}.get(kind, 1)
+    y = rng.poisson(np.outer(size, rate) * rng.gamma(2, 0.5, (n, 8))).astype(float)
+    y *= rng.uniform(0.7, 1.3, y.shape) if kind == "fractional" else 1
+    adata = wrap(y, group=rng.choice(list("ab"), n), age=rng.normal(size=n))
+    formula, design = "~ " + "+".join(("1", *columns)), dummies(adata, *columns)
+    glm(adata, design=formula, dispersion="gene", size_factors=size, allow_fractional=True)
+    for counts, mu, phi in zip(y.T, means(adata).T, adata.var["nb_phi"], strict=True):
+        np.testing.assert_allclose(mu, statsmodels_means(counts, design, size, phi), rtol=1e-6)
+        direct = optimize.brentq(
+            lambda value, *fixed: cox_reid_score(*fixed, value), 0.01, 10, (counts, mu, design)
+        )
+        assert phi == pytest.approx(direct, rel=1e-6)
+
+
+def test_simulated_parameters_are_recovered():
+    phi = np.linspace(0.1, 1, 60)
+    adata = scp.datasets.simulate(
+        6000, 60, n_groups=2, phi=phi, depth=30_000, marker_fraction=0.5, rng=0
+    )
+    glm(adata, design="~ 0 + group", dispersion="gene", size_factors="size_factor")
+    np.testing.assert_allclose(adata.var["nb_phi"], phi, rtol=0.2)
+    assert (adata.var["nb_phi"] / phi).mean() == pytest.approx(1, abs=0.01)
+    np.testing.assert_allclose(adata.varm["nb_coefficients"], np.log(adata.varm["rate"]), atol=0.15)
+
+
+@pytest.mark.parametrize("dispersion", ["trend", "common"])
+def test_shared_dispersions(dispersion):
+    adata = scp.datasets.simulate(500, 300, phi=0.25, depth=3000, rng=0)
+    glm(adata, dispersion=dispersion, size_factors="size_factor")
+    np.testing.assert_allclose(adata.var["nb_phi"], 0.25, atol=0.03)
+    assert adata.var["nb_phi_raw"].std() > 5 * adata.var["nb_phi"].std()
+    at_the_dispersion_used = glm(adata.copy(), phi="nb_phi", size_factors="size_factor")
+    np.testing.assert_allclose(means(adata), means(at_the_dispersion_used), rtol=1e-7)
+    if dispersion == "common":
+        phi, ones = adata.var["nb_phi"].iloc[0], np.ones((500, 1))
+        pairs = zip(dense(adata.X).T, means(adata).T, strict=True)
+        scores = [cox_reid_score(y, mu, ones, phi) for y, mu in pairs]
+        assert abs(sum(scores)) < 1e-5 * np.abs(scores).sum()
+
+
+def test_trend_follows_abundance():
+    rates = scp.datasets.simulate(500, 1000, depth=20_000, rng=0).varm["rate"][:, 0]
+    phi = 0.1 * (rates / np.median(rates)) ** -0.3
+    adata = glm(scp.datasets.simulate(500, 1000, phi=phi, depth=20_000, rng=0))
+    assert np.median(np.abs(np.log(adata.var["nb_phi"] / phi))) < 0.05
+
+
+def test_redundant_design_and_array_design(adata):
+    expected = scp.pp.pearson_residuals(glm(adata, design="~ group + age"), out=True)
+    design = pd.get_dummies(adata.obs[["age", "group"]]).assign(one=1, twice=2e6 * adata.obs["age"])
+    actual = scp.pp.pearson_residuals(glm(adata, design=design.to_numpy(float)), out=True)
+    assert_residuals(actual.residuals, expected.residuals, 1e-5)
+    np.testing.assert_array_equal(actual.df, expected.df)
+
+
+def test_hard_genes():
+    y = np.zeros((40, 5))
+    y[:, 0], y[3, 1], y[3, 2], y[20:, 3], y[39, 4] = 5, 1, 1000, np.arange(20), 2
+    adata = wrap(y, group=np.repeat(["a", "b"], 20), x=np.arange(40.0))
+    glm(adata, dispersion="gene", size_factors=np.ones(40))
+    assert adata.var["nb_phi"].iloc[0] == 0
+    assert (adata.var["nb_status"] == "ok").all()
+    assert np.isfinite(layer(adata)).all()
+    glm(adata, design="~ group", size_factors=np.ones(40))
+    assert not means(adata)[:20, 3].any()
+    assert adata.var["nb_status"].iloc[3] == "absent_in_group"
+    assert scp.pp.pearson_residuals(adata, out=True).df.tolist() == [38, 19, 19, 19, 19]
+    glm(adata, design="~ x", dispersion="gene", size_factors=np.ones(40))
+    assert adata.var["nb_status"].iloc[4] == "separated"
+    assert (means(adata) > 0).all()
+    assert np.isfinite(layer(adata)).all()
+
+
+@pytest.mark.parametrize("n_genes", [1, 8])
+@pytest.mark.parametrize("method", METHODS)
+def test_few_genes(adata, method, n_genes):
+    adata = adata[:, 20 : 20 + n_genes].copy()
+    if method.startswith("sct"):
+        with refused(adata, 'Use method="analytic" or "glm"'):
+            scp.pp.fit_nb(adata, method=method)
+    else:
+        scp.pp.fit_nb(adata, method=method)
+        assert np.isfinite(layer(adata)).all()
+
+
+def test_saturated_design():
+    adata = wrap([[1, 2], [3, 4]], name=["a", "b"])
+    with refused(adata, "no gene any degrees of freedom"):
+        glm(adata, design="~ name")
+    result = scp.pp.pearson_residuals(glm(adata, design="~ name", phi=0.1), out=True)
+    assert result.variance.isna().all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_from_pydeseq2():
+    from pydeseq2.dds import DeseqDataSet
+
+    bulk = real("bulk_airway")[:, :600]
+    counts = bulk.to_df().astype(int)
+    dds = DeseqDataSet(
+        counts=counts, metadata=bulk.obs.copy(), design="~ cell_line + dex", n_cpus=1, quiet=True
+    )
+    with pytest.raises(ValueError, match=r"dds\.deseq2"):
+        scp.io.from_pydeseq2(dds)
+    dds.deseq2()
+    result = scp.pp.pearson_residuals(scp.io.from_pydeseq2(dds), out=True)
+    eta = dds.obsm["design_matrix"].to_numpy() @ dds.varm["LFC"].to_numpy().T
+    mu = dds.obs["size_factors"].to_numpy()[:, None] * np.exp(eta)
+    expected = (counts - mu) / np.sqrt(mu + dds.var["dispersions"].to_numpy() * mu**2)
+    assert_residuals(result.residuals, expected.fillna(0), 1e-4)
+    np.testing.assert_array_equal(result.df, np.where(counts.any(), 3, 0))

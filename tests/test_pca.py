@@ -1,0 +1,170 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scanpy as sc
+from support import assert_pca, assert_residuals, dense, example, layer, real, refused
+
+import scpearson as scp
+
+
+def sparse_counts(n_cells, n_genes):
+    """Shallow enough, and with enough cells, for the sparse route."""
+    adata = scp.datasets.simulate(
+        n_cells, n_genes, n_groups=6, depth=n_genes / 4, depth_spread=0.2, log_fold_change=2, rng=0
+    )
+    adata.obs["batch"] = np.arange(n_cells) % 2
+    return adata
+
+
+def distinct_groups():
+    return scp.datasets.simulate(240, 300, n_groups=3, phi=0.01, marker_fraction=0.2, rng=0)
+
+
+def check(adata, n_comps=5, design=None, **keywords):
+    result = scp.pp.pca(adata, n_comps=n_comps, out=True, **keywords)
+    residuals, active = layer(adata, clip=keywords.get("clip")), adata.obs["nb_size_factor"] > 0
+    assert_pca(result.scores, result.variance, residuals, active, design)
+    largest = np.abs(result.loadings).argmax(axis=0)
+    assert (result.loadings[largest, np.arange(len(largest))] > 0).all()
+    identity = np.eye(len(largest))
+    np.testing.assert_allclose(result.loadings.T @ result.loadings, identity, atol=1e-6)
+    if design is None:
+        total = residuals[active].var(axis=0, ddof=1).sum()
+        np.testing.assert_allclose(result.variance_ratio, result.variance / total, rtol=1e-4)
+    return result
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        {"clip": 0.8, "variance_floor": 0.1},
+        {"split_by": "batch"},
+        {"method": "sct_v2"},
+        {"method": "sct_v1"},
+        {"method": "glm", "design": "~ C(batch)"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("iterative", [False, True])
+def test_sparse_route(fit, iterative, monkeypatch):
+    if iterative:
+        monkeypatch.setattr("scpearson._stats.pca.MAX_GRAM_GENES", 10)
+    adata = sparse_counts(5000, 450)
+    scp.pp.fit_nb(adata, **fit)
+    check(adata, 12)
+
+
+@pytest.mark.parametrize("shape", [(60, 500), (1100, 4200), (1100, 30)], ids=str)
+@pytest.mark.parametrize("regress_out", [None, "~ batch + age", ["batch", "age"]], ids=str)
+def test_shapes_and_regression(shape, regress_out):
+    adata = example(*shape)
+    scp.pp.fit_nb(adata)
+    design = pd.get_dummies(adata.obs[["batch", "age"]]) if regress_out else None
+    check(adata, design=design, regress_out=regress_out, clip=5)
+
+
+@pytest.mark.parametrize(("shape", "n_comps"), [((12, 200), 10), ((1100, 8), 7)], ids=str)
+def test_as_many_components_as_there_can_be(shape, n_comps):
+    adata = example(*shape)
+    scp.pp.fit_nb(adata)
+    assert check(adata, 50).scores.shape[1] == n_comps
+
+
+def test_default_mask_and_other_keys(adata):
+    scp.pp.fit_nb(adata)
+    scp.pp.highly_variable_genes(adata, n_top_genes=30)
+    scp.pp.pca(adata, n_comps=4, out="obsm.other")
+    assert "X_pca" not in adata.obsm
+    selected, active = adata.var["highly_variable"], adata.obs["area"] > 0
+    assert_pca(
+        adata.obsm["other"], adata.uns["other"]["variance"], layer(adata)[:, selected], active
+    )
+    np.testing.assert_array_equal(adata.varm["other"].any(axis=1), selected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scanpy_carries_on():
+    adata = distinct_groups()
+    scp.pp.recipe(adata, n_top_genes=80, n_comps=10)
+    sc.pp.neighbors(adata)
+    sc.tl.leiden(adata, flavor="igraph", resolution=0.3, n_iterations=2)
+    assert pd.crosstab(adata.obs["leiden"], adata.obs["group"]).max(axis=1).sum() > 0.8 * len(adata)
+    sc.pl.pca(adata, color="leiden", annotate_var_explained=True, show=False)
+    sc.pl.pca_loadings(adata, show=False)
+    sc.pl.pca_variance_ratio(adata, show=False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("batch", [None, "half"])
+def test_scanpy_flavor(adata, batch):
+    adata = adata[adata.obs["area"] > 0][:238].copy()
+    adata.obs["half"] = np.tile(["a", "b"], 119)
+    theirs = adata.copy()
+    sc.experimental.pp.recipe_pearson_residuals(theirs, n_top_genes=40, n_comps=8, batch_key=batch)
+    scp.pp.recipe(adata, flavor="scanpy", n_top_genes=40, n_comps=8, batch=batch)
+    np.testing.assert_array_equal(adata.var["highly_variable"], theirs.var["highly_variable"])
+    np.testing.assert_allclose(adata.uns["pca"]["variance"], theirs.uns["pca"]["variance"], 1e-4)
+    assert_residuals(np.abs(adata.obsm["X_pca"]), np.abs(theirs.obsm["X_pca"]), 2e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scanpy_flavor_on_real_data():
+    adata = real("pbmc3k")
+    sc.pp.filter_genes(adata, min_cells=1)
+    theirs = adata.copy()
+    sc.experimental.pp.recipe_pearson_residuals(theirs)
+    scp.pp.recipe(adata, flavor="scanpy")
+    np.testing.assert_array_equal(adata.var["highly_variable"], theirs.var["highly_variable"])
+    np.testing.assert_allclose(adata.uns["pca"]["variance"], theirs.uns["pca"]["variance"], 1e-4)
+
+
+@pytest.mark.parametrize("batch", [None, "batch"])
+def test_seurat_flavor(adata, batch):
+    steps, active = adata.copy(), adata.obs["area"] > 0
+    scp.pp.recipe(adata, flavor="seurat", batch=batch, n_top_genes=50, regress_out="age")
+    scp.pp.fit_nb(steps, method="sct_v2", split_by=batch)
+    if batch is None:
+        scp.pp.highly_variable_genes(steps, n_top_genes=50)
+        np.testing.assert_array_equal(adata.var["highly_variable"], steps.var["highly_variable"])
+    samples = pd.get_dummies(adata.obs["batch"]).to_numpy() if batch else np.ones((len(adata), 1))
+    design = np.hstack([samples, samples * adata.obs[["age"]].to_numpy()])
+    residuals = layer(steps, clip=np.sqrt(active.sum() / 30))[:, adata.varm["PCs"].any(axis=1)]
+    assert_pca(
+        adata.obsm["X_pca"][:, :9], adata.uns["pca"]["variance"][:9], residuals, active, design
+    )
+
+
+@pytest.mark.parametrize("flavor", ["recommended", "scanpy", "seurat"])
+def test_recipe_stores_the_model_behind_its_pca(adata, flavor):
+    scp.pp.recipe(adata, flavor=flavor, n_top_genes=60, n_comps=5)
+    assert_residuals(scp.pp.pca(adata, n_comps=5, out=True).scores, adata.obsm["X_pca"], 1e-4)
+
+
+@pytest.mark.parametrize("flavor", ["recommended", "scanpy"])
+def test_batches_keep_their_differences(flavor):
+    adata = distinct_groups()
+    scp.pp.recipe(adata, flavor=flavor, batch="group")
+    first = pd.Series(adata.obsm["X_pca"][:, 0], adata.obs_names)
+    assert first.groupby(adata.obs["group"], observed=True).mean().std() > 0.8 * first.std()
+
+
+@pytest.mark.parametrize("name", ["visium_dlpfc151510", "control_svensson_ercc"])
+@pytest.mark.parametrize("flavor", ["recommended", "scanpy", "seurat"])
+def test_small_panels(name, flavor):
+    adata = real(name)
+    scp.pp.recipe(adata, flavor=flavor)
+    np.testing.assert_array_equal(adata.var["highly_variable"], adata.var["nb_status"] == "ok")
+    assert adata.obsm["X_pca"].shape[1] == 50
+
+
+def test_recipe_refuses(adata):
+    with refused(adata, "'recommended', 'scanpy', 'seurat'"):
+        scp.pp.recipe(adata, flavor="Seurat")
+    with refused(adata, "estimates θ"):
+        scp.pp.recipe(adata, flavor="seurat", theta=10)
+    adata.obs["name"] = adata.obs_names
+    with refused(adata, "leaves nothing"):
+        scp.pp.recipe(adata, regress_out="name")
+    adata.X = dense(adata.X) * 0
+    with refused(adata, "nothing to fit"):
+        scp.pp.recipe(adata)
