@@ -1,0 +1,1 @@
+"""Time, peak memory and accuracy, beside the peers. Run `python -m benchmarks --help`."""
