@@ -37,12 +37,15 @@ def _once(work: Callable[[], Any]) -> Cost:
     return Cost(time.perf_counter() - start, resident_megabytes("VmHWM") - before)
 
 
-def measure(work: Callable[[], Any], repeats: int = 5, patience: float = 20) -> Cost:
-    """The medians of runs after a first one, which compiles. Fewer once `patience` is used up."""
-    first, costs = _once(work), []
-    if first.seconds > 2 * patience:
-        return first
-    while len(costs) < repeats and sum(cost.seconds for cost in costs) <= patience / 2:
+def measure(work: Callable[[], Any], repeats: int = 9, patience: float = 8, warm: bool = False) -> Cost:
+    """The medians of up to `repeats` runs, for about `patience` seconds.
+
+    Unless all is `warm`, a first run compiles and imports, and does not count.
+    """
+    costs: list[Cost] = []
+    if not warm:
+        _once(work)
+    while len(costs) < repeats and sum(cost.seconds for cost in costs) < patience:
         costs.append(_once(work))
     return Cost(*np.median(costs, axis=0))
 

@@ -209,7 +209,7 @@ def test_missing_labels_and_covariates(adata):
         ({"clip": 0}, "`clip` must be"),
         ({"variance_floor": -1}, "`variance_floor` must be"),
         ({"size_factors": np.zeros(240)}, "Only a cell without counts"),
-        ({"size_factors": -np.ones(240)}, "not negative"),
+        ({"size_factors": -np.ones(240)}, "must lie between"),
         ({"size_factors": np.ones(3)}, "one value per cell"),
         ({"n_jobs": 0}, "n_jobs"),
         ({"means_out": "a/b"}, "without '/'"),

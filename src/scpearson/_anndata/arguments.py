@@ -11,6 +11,7 @@ from anndata import AnnData
 from .._blocks.matrices import Matrix, open_matrix
 from .._blocks.resources import require_memory
 from .._kernels.compilation import Array
+from .._kernels.counts import LARGEST
 from .._stats.supplied import dispersion_range, phi_of
 from .places import Place, in_memory, is_place, locate, parse, read, suggest
 
@@ -148,8 +149,9 @@ def read_size_factors(adata: AnnData, value: Any) -> tuple[Array | None, str]:
         return None, ""
     series = vector(adata, value, "size_factors", "obs")
     size = numbers(series)
-    rule = "Size factors must be finite and not negative"
-    require_all(np.isfinite(size) & (size >= 0), adata.obs_names, series.name, "cell", rule)
+    rule = f"Size factors must lie between {1 / LARGEST:g} and {LARGEST:g}, or be 0"
+    valid = (size == 0) | ((size >= 1 / LARGEST) & (size <= LARGEST))
+    require_all(valid, adata.obs_names, series.name, "cell", rule)
     return size, describe(value, series.name)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from .._blocks.resources import count_threads, require_memory
+from .._blocks.resources import count_threads, require_memory, serial_blas
 from .._kernels.compilation import Array
 from .._stats.counts import Counts
 from .._stats.methods import METHODS, Problem, default_clip
@@ -49,13 +49,14 @@ def pose_problem(
     )
 
 
+@serial_blas()
 def solve_problem(problem: Problem, method: str, clip: float | Array | None) -> Regression:
     model = METHODS[method].fit(problem)
     if n_failed := np.count_nonzero((model.status == Status.not_converged).any(axis=0)):
         warnings.warn(
             f"The fit of {n_failed:,} gene(s) did not converge. They keep their last estimates, "
             "and have 'not_converged' in `var['nb_status']`.",
-            stacklevel=4,
+            stacklevel=5,
         )
     if clip is None and METHODS[method].clips:
         clip = default_clip(np.count_nonzero(model.size))

@@ -50,18 +50,21 @@ def map_columns(
     sources: Sequence[tuple[Matrix, Array]],
     n_threads: int,
     entries: Array | None = None,
+    n_parts: int = 1,
 ) -> list[Any]:
     """Call `function(positions, *arrays)` on runs of columns, each array columns × rows.
 
     `sources` pairs each matrix with the columns wanted from it, and `positions` index those.
-    `entries` is the number of stored values in each column, where that is known.
+    `entries` is the number of stored values in each column, where that is known. If `function`
+    works on `n_parts` sets of rows in turn, runs get longer, so that each turn is worth its call.
     """
     matrices = [matrix for matrix, _ in sources]
     n_rows, n_columns = matrices[0].shape[0], len(sources[0][1])
     sizes = np.full(n_columns, n_rows) if entries is None else entries
     sizes = np.cumsum(sizes * sum(4 + matrix.itemsize for matrix in matrices))
     budget = max(_STORE_BLOCKS * settings.block_bytes, _STORE_BYTES_PER_ROW * n_rows)
-    step = min(settings.block_bytes // (32 * n_rows), max(n_columns // _LEAST_TASKS, 64)) + 1
+    run_bytes = settings.block_bytes * (n_parts + 3) // 16
+    step = min(run_bytes // (8 * n_rows), max(n_columns // _LEAST_TASKS, 64)) + 1
     results = []
     with progress_bar(label, n_columns, "genes") as bar:
         for stored in np.split(np.arange(n_columns), np.flatnonzero(np.diff(sizes // budget)) + 1):

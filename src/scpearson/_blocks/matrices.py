@@ -51,10 +51,14 @@ class Matrix(ABC):
             raise self._damaged("its indptr does not match its entries")
         return indptr
 
-    def _check_indices(self, indices: Array, limit: int) -> None:
+    def _check_indices(self, indptr: Array, indices: Array, limit: int) -> bool:
+        """Returns whether they rise strictly within each line."""
+        indices = frozen(indices, indices.dtype.newbyteorder("="))
         # Seen as unsigned, a negative index is a huge one.
-        if len(indices) and indices.view(indices.dtype.str.replace("i", "u")).max() >= limit:
+        largest, ascending = kernels.inspect_indices(indptr, indices.view(f"u{indices.itemsize}"))
+        if largest >= limit:
             raise self._damaged(f"it has indices outside 0 to {limit - 1}")
+        return ascending
 
 
 class _FileArray:
@@ -110,10 +114,10 @@ class RowMajorMatrix(Matrix):
     def read(self, rows: slice) -> Part:
         indptr = self.indptr[rows.start : rows.stop + 1]
         entries = slice(int(indptr[0]), int(indptr[-1]))
-        indices = self.indices[entries]
-        self._check_indices(indices, self.shape[1])
-        part = sparse_rows(indptr - indptr[0], indices, self.data[entries], self.shape[1])
-        if kernels.is_ascending(part.indptr, part.indices) or not kernels.has_duplicates(part):
+        indptr, indices = frozen(indptr - indptr[0]), self.indices[entries]
+        ascending = self._check_indices(indptr, indices, self.shape[1])
+        part = sparse_rows(indptr, indices, self.data[entries], self.shape[1])
+        if ascending or not kernels.has_duplicates(part):
             return part
         merged = to_scipy(part)
         merged.sum_duplicates()
@@ -128,8 +132,7 @@ class ColumnMajorMatrix(Matrix):
         n_entries = min(len(source.indices), len(source.data))
         indptr = self._checked_indptr(source.indptr, self.shape[1], n_entries)
         indices, data = frozen(source.indices[: indptr[-1]]), source.data[: indptr[-1]]
-        self._check_indices(indices, self.shape[0])
-        if not kernels.is_ascending(indptr, indices):
+        if not self._check_indices(indptr, indices, self.shape[0]):
             tidy = sparse.csc_array((data, indices, indptr), shape=self.shape, copy=True)
             tidy.sum_duplicates()
             indptr, indices, data = frozen(tidy.indptr, np.int64), frozen(tidy.indices), tidy.data

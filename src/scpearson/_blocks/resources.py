@@ -71,7 +71,10 @@ def _blas() -> ThreadpoolController:
 
 
 class _SerialBlas:
-    """Holds BLAS to one thread while any of our pools runs. The limit is process-wide."""
+    """Holds BLAS to one thread, process-wide, while any caller needs that.
+
+    Its threads spin for a while after each call, however small, and so take cores from ours.
+    """
 
     def __init__(self) -> None:
         self.lock, self.users = Lock(), 0

@@ -2,11 +2,19 @@
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
+from math import prod
 from typing import Any, Self
 
 import numpy as np
 
 from .._kernels.compilation import Array
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Starting on a cache line, so that no short row straddles two."""
+    size = prod(shape) * dtype.itemsize
+    buffer = np.zeros(size + 64, np.uint8)
+    return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 class Summary:
@@ -30,7 +38,7 @@ class Summary:
 
     def sums(self, key: Hashable, shape: tuple[int, ...] = (), dtype: Any = np.float64) -> Array:
         if key not in self._sums:
-            self._sums[key] = np.zeros(shape, dtype)
+            self._sums[key] = _aligned_zeros(shape, np.dtype(dtype))
         return self._sums[key]
 
     def pop(self, key: Hashable, shape: tuple[int, ...]) -> Array:

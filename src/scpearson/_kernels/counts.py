@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .compilation import Array, kernel, scalar_kernel
+from .compilation import Array, kernel, scalar_kernel, summing_kernel
 from .sparse import SparseRows, row
 
 LARGEST = 1e15  # Above this a variance could overflow float32.
@@ -27,17 +27,17 @@ def count_faults(data: Array) -> tuple[int, int]:
     return invalid, fractional
 
 
-@kernel
+@summing_kernel
 def add_totals(counts: SparseRows, split: Array, cell_totals: Array, gene_totals: Array) -> None:
     for cell in range(len(cell_totals)):
         genes, values = row(counts, cell)
         totals = gene_totals[split[cell]]
         total = 0.0
         for entry in range(len(genes)):
-            value = np.float64(values[entry])
-            total += value
-            totals[genes[entry]] += value
+            total += values[entry]
         cell_totals[cell] = total
+        for entry in range(len(genes)):
+            totals[genes[entry]] += values[entry]
 
 
 @scalar_kernel

@@ -1,8 +1,13 @@
-"""exp and log1p without branches or library calls, so that loops over them vectorise."""
+"""Vector arithmetic that the compiler does not find by itself: exp, log1p and short rows."""
 
 import math
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from .compilation import scalar_kernel
 
@@ -13,6 +18,27 @@ _ROUNDER = 1.5 * 2**52  # Adding this leaves the nearest integer in the low bits
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 _ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
+
+
+@intrinsic
+def add_to_row(_: Any, table: Any, index: Any, values: Any) -> Any:
+    """table[index] += values, as one vector. `table` is C-ordered, with a column per value."""
+    if not (table.layout == "C" and table.ndim == 2 and table.dtype == values.dtype):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array = context.make_array(table)(context, builder, arguments[0])
+        start = context.cast(builder, arguments[1], index, types.intp)
+        first, checked = [start, start.type(0)], context.enable_boundscheck
+        pointer = cgutils.get_item_pointer(context, builder, table, array, first, False, checked)
+        vector = ir.VectorType(context.get_value_type(table.dtype), values.count)(None)
+        for lane, value in enumerate(cgutils.unpack_tuple(builder, arguments[2])):
+            vector = builder.insert_element(vector, value, ir.IntType(32)(lane))
+        pointer = builder.bitcast(pointer, vector.type.as_pointer())
+        total = builder.fadd(builder.load(pointer, align=1), vector)
+        builder.store(total, pointer, align=1)
+
+    return types.void(table, index, values), generate
 
 
 @scalar_kernel

@@ -47,16 +47,16 @@ def inspect_means(counts: SparseRows, means: Array, cell_totals: Array, zeros: A
     for cell in range(len(means)):
         line = means[cell]
         total = 0.0
-        unusual = np.int32(0)
+        valid = np.int32(0)
         for gene in range(len(line)):
-            total += line[gene]
-            unusual |= np.int32(not ((line[gene] > 0) & (line[gene] <= np.float32(LARGEST))))
+            mean = line[gene]
+            total += mean
+            zeros[gene] += np.uint32(mean == 0)
+            valid = np.int32(valid + np.int32((mean >= 0) & (mean <= np.float32(LARGEST))))
         cell_totals[cell] = total
-        if unusual:
-            for gene in range(len(line)):
-                zeros[gene] += np.uint32(line[gene] == 0)
-                faults += not ((line[gene] >= 0) & (line[gene] <= np.float32(LARGEST)))
-            genes, values = row(counts, cell)
-            for entry in range(len(genes)):
-                faults += (values[entry] > 0) & (line[genes[entry]] == 0)
+        faults += len(line) - valid
+        genes, values = row(counts, cell)
+        for entry in range(len(genes)):
+            if line[genes[entry]] == 0:
+                faults += values[entry] > 0
     return faults

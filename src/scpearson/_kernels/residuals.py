@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .compilation import Array, kernel, scalar_kernel, summing_kernel
-from .elementary import clamp
+from .elementary import add_to_row, clamp
 from .means import mean_of
 from .sparse import SparseRows, row
 
@@ -60,37 +60,66 @@ def _add_moments(values: Array, sums: Array) -> None:
                 second[gene] += a * a
 
 
+@scalar_kernel
+def _sloped(log_rate: float, slope: float, log_size: float) -> float:
+    return mean_of(log_rate + slope * log_size)
+
+
+@kernel
+def _gather(genes: Array, scale: float, means: Array, phi: Array, mu: Array, out: Array) -> None:
+    """μ and φ of some genes, side by side in memory so that the next loop vectorises."""
+    for entry in range(len(genes)):
+        mu[entry], out[entry] = scale * means[genes[entry]], phi[genes[entry]]
+
+
+@kernel
+def _fill_zeros(
+    scale: float, means: Array, phi: Array, floor: float, clip: float, out: Array
+) -> int:
+    """All in the precision of `out`, since the residual of a zero has no cancellation."""
+    real = out.dtype.type
+    clipped = np.uint32(0)
+    for gene in range(len(out)):
+        value = pearson(real(0), scale * means[gene], phi[gene], floor)
+        clipped = np.uint32(clipped + np.uint32(value <= -clip))
+        out[gene] = -clip if value <= -clip else value
+    return clipped
+
+
+@kernel
+def _pearson_in_place(y: Array, mu: Array, phi: Array, floor: float, clip: float) -> None:
+    for entry in range(len(y)):
+        value = clamp(pearson(y[entry], mu[entry], phi[entry], floor), -clip, clip)
+        mu[entry] = value if mu[entry] > 0 else 0.0
+
+
 @kernel
 def fill_residuals(
     counts: SparseRows, model: Expected, group: Array, out: Array, sums: Array
 ) -> int:
-    """Write residuals, and add Σr and Σr² to `sums[group[cell]]`. Returns how many were clipped.
-
-    The residual of a zero has no cancellation, so it is computed in the precision of `out`.
-    """
-    real = out.dtype.type
+    """Write residuals, and add Σr and Σr² to `sums[group[cell]]`. Returns how many were clipped."""
+    real, width = out.dtype.type, out.shape[1]
     tiny = _TINY_SINGLE if out.itemsize == 4 else _TINY_DOUBLE
+    first, second = np.empty(width), np.empty(width)
+    own_means = np.asarray(model.means[model.mean_row[0]], real)
+    own_phi = np.asarray(model.phi[model.phi_row[0]], real)
     clipped = summed = 0
     for cell in range(len(out)):
-        line, scale, clip = out[cell], model.scale[cell], real(model.clip[cell])
+        line, scale, floor = out[cell], model.scale[cell], model.floor[cell]
         means, phi = model.means[model.mean_row[cell]], model.phi[model.phi_row[cell]]
-        floor = real(max(model.floor[cell], tiny))
-        lowest = np.uint32(0)
-        for gene in range(len(line)):
-            value = pearson(real(0), real(scale * means[gene]), real(phi[gene]), floor)
-            lowest = np.uint32(lowest + np.uint32(value < -clip))
-            line[gene] = -clip if value < -clip else value
-        clipped += lowest
+        if cell and model.mean_row[cell] != model.mean_row[cell - 1]:
+            own_means = np.asarray(means, real)
+        if cell and model.phi_row[cell] != model.phi_row[cell - 1]:
+            own_phi = np.asarray(phi, real)
+        clip = real(model.clip[cell])
+        clipped += _fill_zeros(real(scale), own_means, own_phi, real(max(floor, tiny)), clip, line)
         genes, values = row(counts, cell)
-        least = max(model.floor[cell], _TINY_DOUBLE)
+        _gather(genes, scale, means, phi, first, second)
+        _pearson_in_place(values, first, second, max(floor, _TINY_DOUBLE), model.clip[cell])
         for entry in range(len(genes)):
-            gene = genes[entry]
-            mu = scale * means[gene]
-            exact = pearson(values[entry], mu, phi[gene], least) if mu > 0 else 0.0
-            if line[gene] == -clip:  # It may have been counted as a clipped zero.
-                clipped -= pearson(real(0), real(mu), real(phi[gene]), floor) < -clip
-            clipped += abs(exact) > clip
-            line[gene] = clamp(real(exact), -clip, clip)
+            value = real(first[entry])
+            clipped += np.int64(abs(value) == clip) - np.int64(line[genes[entry]] == -clip)
+            line[genes[entry]] = value
         stop = cell + 1
         if len(sums) and (stop == len(out) or stop - summed == 4 or group[stop] != group[cell]):
             _add_moments(out[summed:stop], sums[group[cell]])
@@ -99,77 +128,66 @@ def fill_residuals(
 
 
 @kernel
-def _row_departures(
-    counts: SparseRows, model: Expected, slope: Array, cell: int, work: Array
-) -> int:
-    """At one cell's non-zeros: r − r₀ into work[0], r + r₀ into work[1], with r₀ that of a zero.
+def _depart_in_place(y: Array, first: Array, second: Array, floor: float, clip: float) -> int:
+    """From μ and φ to r − r₀ and r² − r₀², with r₀ the residual of a zero.
 
     Returns how many more of the r than of the r₀ were clipped.
     """
-    genes, values = row(counts, cell)
-    scale, clip = model.scale[cell], model.clip[cell]
-    rates, phi = model.means[model.mean_row[cell]], model.phi[model.phi_row[cell]]
-    floor = max(model.floor[cell], _TINY_DOUBLE)
-    first, second = work[0], work[1]
-    for entry in range(len(genes)):
-        first[entry], second[entry] = scale * rates[genes[entry]], phi[genes[entry]]
-    if len(slope) and scale > 0:
-        log_scale, slopes = math.log(scale), slope[model.phi_row[cell]]
-        for entry in range(len(genes)):
-            first[entry] = _sloped(rates[genes[entry]], slopes[genes[entry]], log_scale)
     clipped = 0
-    for entry in range(len(genes)):
+    for entry in range(len(y)):
         mu = first[entry]
         # `pearson` at y and at 0, sharing one square root.
-        per_count = 1 / np.sqrt(variance(mu, second[entry], floor)) if mu > 0 else 0.0
-        value, zero = (values[entry] - mu) * per_count, -mu * per_count
-        clipped += np.int64(abs(value) > clip) - np.int64(zero < -clip)
+        per_count = (mu > 0) / np.sqrt(variance(mu, second[entry], floor))
+        value, zero = (y[entry] - mu) * per_count, -mu * per_count
+        clipped += np.int64(abs(value) >= clip) - np.int64(zero <= -clip)
         value, zero = clamp(value, -clip, clip), clamp(zero, -clip, clip)
-        first[entry], second[entry] = value - zero, value + zero
+        first[entry], second[entry] = value - zero, (value - zero) * (value + zero)
     return clipped
 
 
 @scalar_kernel
-def _sloped(log_rate: float, slope: float, log_size: float) -> float:
-    return mean_of(log_rate + slope * log_size)
+def _row_departures(
+    counts: SparseRows, model: Expected, slope: Array, cell: int, first: Array, second: Array
+) -> int:
+    """If `slope` has rows, `model.means` holds log rates, and μ = rate · scale^slope."""
+    genes, values = row(counts, cell)
+    scale, rates = model.scale[cell], model.means[model.mean_row[cell]]
+    _gather(genes, scale, rates, model.phi[model.phi_row[cell]], first, second)
+    if len(slope) and scale > 0:
+        log_scale, slopes = math.log(scale), slope[model.phi_row[cell]]
+        for entry in range(len(genes)):
+            first[entry] = rates[genes[entry]] + slopes[genes[entry]] * log_scale
+        for entry in range(len(genes)):
+            first[entry] = mean_of(first[entry])
+    floor = max(model.floor[cell], _TINY_DOUBLE)
+    return _depart_in_place(values, first, second, floor, model.clip[cell])
 
 
 @kernel
 def add_departures(
     counts: SparseRows, model: Expected, slope: Array, group: Array, sums: Array
 ) -> int:
-    """Add what the non-zeros change in Σr, Σr², Σy and Σy² to `sums[group[cell], gene]`.
-
-    If `slope` has rows, `model.means` holds log rates, and μ = rate · scale^slope.
-    """
-    work = np.empty((2, counts.n_columns))
+    """Add what the non-zeros change in Σr, Σr², Σy and Σy² to `sums[group[cell], gene]`."""
+    first, second = np.empty(counts.n_columns), np.empty(counts.n_columns)
     clipped = 0
     for cell in range(len(group)):
         if model.scale[cell] == 0:
             continue
-        clipped += _row_departures(counts, model, slope, cell, work)
+        clipped += _row_departures(counts, model, slope, cell, first, second)
         genes, values = row(counts, cell)
-        target = sums[group[cell]].reshape(-1)
+        target = sums[group[cell]]
         for entry in range(len(genes)):
-            at = np.uint64(4) * genes[entry]
-            step, y = work[0, entry], np.float64(values[entry])
-            square_step = step * work[1, entry]
-            target[at] += step
-            target[at + np.uint64(1)] += square_step
-            target[at + np.uint64(2)] += y
-            target[at + np.uint64(3)] += y * y
+            y = np.float64(values[entry])
+            add_to_row(target, genes[entry], (first[entry], second[entry], y, y * y))
     return clipped
 
 
 @kernel
 def fill_departures(counts: SparseRows, model: Expected, slope: Array, out: Array) -> None:
     """r − r₀ at every stored entry."""
-    work = np.empty((2, counts.n_columns))
+    unused = np.empty(counts.n_columns)
     for cell in range(len(model.scale)):
-        _row_departures(counts, model, slope, cell, work)
-        target = out[counts.indptr[cell] : counts.indptr[cell + 1]]
-        for entry in range(len(target)):
-            target[entry] = work[0, entry]
+        _row_departures(counts, model, slope, cell, out[counts.indptr[cell] :], unused)
 
 
 @summing_kernel
@@ -179,7 +197,7 @@ def _sum_zeros(
     first = second = clipped = 0.0
     for point in range(len(mu)):
         value = pearson(0.0, mu[point], phi, floor)
-        clipped += weights[point] if value < -clip else 0.0
+        clipped += weights[point] if value <= -clip else 0.0
         value = -clip if value < -clip else value
         first += weights[point] * value
         second += weights[point] * value * value
@@ -188,7 +206,7 @@ def _sum_zeros(
 
 @scalar_kernel
 def _regime(mu: float, phi: float, floor: float, clip: float) -> int:
-    return 2 * (variance(mu, phi, floor) == floor) + (pearson(0.0, mu, phi, floor) < -clip)
+    return 2 * (variance(mu, phi, floor) == floor) + (pearson(0.0, mu, phi, floor) <= -clip)
 
 
 @kernel

@@ -25,17 +25,18 @@ def row(rows: SparseRows, index: int) -> tuple[Array, Array]:
 
 
 @kernel
-def is_ascending(indptr: Array, indices: Array) -> bool:
-    """Whether indices rise strictly within each row."""
-    descents = 0
+def inspect_indices(indptr: Array, indices: Array) -> tuple[int, bool]:
+    """The largest index, and whether indices rise strictly within each row."""
+    descents, largest = 0, indices[0] if len(indices) else indices.dtype.type(0)
     following = indices[1:]
     for entry in range(len(following)):
         descents += following[entry] <= indices[entry]
+        largest = max(largest, following[entry])
     for index in range(1, len(indptr) - 1):
         start = indptr[index]
         if indptr[index - 1] < start < len(indices):
             descents -= indices[start] <= indices[start - 1]
-    return descents == 0
+    return largest, descents == 0
 
 
 @kernel

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import linalg, sparse
 
 from .._blocks.parts import from_scipy, slice_rows
-from .._blocks.resources import require_memory
+from .._blocks.resources import require_memory, serial_blas
 from .._kernels import least_squares as kernels
 from .._kernels.compilation import Array
 from .._kernels.least_squares import Grouped
@@ -128,6 +128,7 @@ class Design:
 class LeastSquares:
     """One factorisation, for all genes that share the cells' `weights`."""
 
+    @serial_blas()
     def __init__(self, design: Design, weights: Array) -> None:
         triangle = kernels.factorise(design.grouped, np.array(weights, np.float64)).triangle
         self.kept = triangle.diagonal() > 0

@@ -9,6 +9,7 @@ from .._blocks.columns import map_columns
 from .._blocks.matrices import Matrix
 from .._blocks.parts import Block, as_dense, frozen, take
 from .._blocks.passes import EntryError, Pass, lazy_rows, run, storing
+from .._blocks.resources import serial_blas
 from .._blocks.summary import Summary
 from .._kernels import products
 from .._kernels.compilation import Array
@@ -123,6 +124,7 @@ def _fit_apart(
     )
 
 
+@serial_blas()
 def fit_linear(
     response: Response, design: Design, shared: LeastSquares, n_threads: int
 ) -> LinearFit:

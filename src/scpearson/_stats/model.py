@@ -68,6 +68,11 @@ class Model(ABC):
     def strata(self) -> "Strata | None":
         return None
 
+    @property
+    def row_bytes(self) -> int:
+        """The work space that `expected` needs for a cell."""
+        return 0
+
     def sizes(self, block: Block) -> Array:
         return self.size[block.rows]
 
@@ -213,8 +218,12 @@ class Regression(Model):
         means = self._means(terms, split, size)
         return self._expected(split, np.ones(len(size)), means, np.arange(len(size)))
 
+    @property
+    def row_bytes(self) -> int:
+        return 0 if self.strata is not None and self.slope is None else 8 * self.n_genes
+
     def expected(self, block: Block, summary: Summary | None = None) -> Expected:
-        if self.strata is not None and self.slope is None:
+        if not self.row_bytes:
             return self.by_stratum(block)
         terms = slice_rows(self._term_rows, block.rows)
         return self._in_full(terms, self.split[block.rows], self.sizes(block))

@@ -119,7 +119,9 @@ def pearson_residuals(
             meta = np.empty((0, layout.width), layout.dtype)
             layer = counts.lazy(partial(_lazy_block, model, layout), summary, meta)
     else:
-        job = Pass("Writing residuals", partial(_write, model, layout), row_bytes=4 * model.n_genes)
+        # Writing in place needs no work space, but blocks must stay short enough to interrupt.
+        scratch = model.n_genes // 4 if model.n_genes == layout.width else 8 * model.n_genes
+        job = Pass("Writing residuals", partial(_write, model, layout), model.row_bytes + scratch)
         summary = counts.run(job)
         layer, (first, second) = summary["layer"], summary["sums"][0]
         n_clipped = int(summary["clipped"])

@@ -132,6 +132,7 @@ class _Fit:
             [(counts.matrix, counts.columns[columns])],
             counts.n_threads,
             tallies.detected[:, columns].sum(axis=0) if counts.matrix.is_sparse else None,
+            len(work),
         ):
             for split, result in zip(self.splits.values(), results, strict=True):
                 split.record(*result)
