@@ -81,7 +81,9 @@ def score(recipe: Callable[[AnnData], None], adata: AnnData) -> float:
     return balanced_accuracy_score(labels, votes.argmax(axis=1))
 
 
-def label_votes(recipes: dict[str, Callable[[AnnData], None]] = RECIPES) -> Iterator[dict[str, str]]:
+def label_votes(
+    recipes: dict[str, Callable[[AnnData], None]] = RECIPES,
+) -> Iterator[dict[str, str]]:
     for kind, cases in (("real", real_cases()), ("simulated", simulated_cases())):
         table = pd.DataFrame.from_dict(
             {
@@ -92,5 +94,7 @@ def label_votes(recipes: dict[str, Callable[[AnnData], None]] = RECIPES) -> Iter
         )
         table.loc[f"**mean of {kind}**"] = table.mean()
         for case, scores in table.round(3).iterrows():
-            marked = {k: f"**{v:.3f}**" if v == scores.max() else f"{v:.3f}" for k, v in scores.items()}
+            marked = {
+                k: f"**{v:.3f}**" if v == scores.max() else f"{v:.3f}" for k, v in scores.items()
+            }
             yield {"Data, cells": str(case), **marked}

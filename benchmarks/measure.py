@@ -37,7 +37,9 @@ def _once(work: Callable[[], Any]) -> Cost:
     return Cost(time.perf_counter() - start, resident_megabytes("VmHWM") - before)
 
 
-def measure(work: Callable[[], Any], repeats: int = 9, patience: float = 8, warm: bool = False) -> Cost:
+def measure(
+    work: Callable[[], Any], repeats: int = 9, patience: float = 8, warm: bool = False
+) -> Cost:
     """The medians of up to `repeats` runs, for about `patience` seconds.
 
     Unless all is `warm`, a first run compiles and imports, and does not count.

@@ -98,8 +98,13 @@ def growth() -> Rows:
         seconds, peaks = [cost.seconds for cost, _ in costs], [peak for _, peak in costs]
         for ax, values in zip(panels, (seconds, peaks), strict=True):
             ax.loglog(own, values, "o-", label=name)
-        texts = (f"{figure(s)} s, {figure(peak)} MB" for s, peak in zip(seconds, peaks, strict=True))
-        yield {"Model": name, **{f"{size:,} cells": text for size, text in zip(own, texts, strict=True)}}
+        texts = (
+            f"{figure(s)} s, {figure(peak)} MB" for s, peak in zip(seconds, peaks, strict=True)
+        )
+        yield {
+            "Model": name,
+            **{f"{size:,} cells": text for size, text in zip(own, texts, strict=True)},
+        }
     for ax, label in zip(panels, ("Seconds", "Peak resident MB"), strict=True):
         ax.set(xlabel="Cells", ylabel=label)
     panels[1].legend(frameon=False)

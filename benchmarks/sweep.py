@@ -99,7 +99,9 @@ def _containers() -> Iterator[tuple[str, AnnData, None]]:
     with anndata.settings.override(allow_write_nullable_strings=True):
         kang.write_h5ad(CACHE / "kang.h5ad")
         kang.write_zarr(CACHE / "kang.zarr")
-    chunks = dask.array.from_array(kang.X, (2000, -1), asarray=False, meta=sparse.csr_matrix((0, 0)))
+    chunks = dask.array.from_array(
+        kang.X, (2000, -1), asarray=False, meta=sparse.csr_matrix((0, 0))
+    )
     in_memory = {"CSR": kang.X, "CSC": kang.X.tocsc(), "dense": kang.X.toarray(), "Dask": chunks}
     for name, counts in in_memory.items():
         yield name, AnnData(counts, obs=kang.obs.copy(), var=kang.var.copy()), None

@@ -70,7 +70,7 @@ def test_step_one_of_v1_equals_that_of_r():
 def test_simulated_dispersion_is_recovered(method):
     adata = scp.datasets.simulate(1500, 600, phi=0.3, depth=5000, rng=0)
     scp.pp.fit_nb(adata, method=method, size_factors="size_factor")
-    assert adata.var["nb_phi"].median() == pytest.approx(0.3, rel=0.05)
+    assert adata.var["nb_phi_raw"].median() == pytest.approx(0.3, rel=0.05)
 
 
 def test_floor_rare_genes_and_poisson_genes(adata):

@@ -38,7 +38,7 @@ def from_pydeseq2(dds: Any) -> AnnData:
     >>> dds = DeseqDataSet(
     ...     counts=bulk.to_df(), metadata=bulk.obs, design="~ group", n_cpus=1, quiet=True
     ... )
-    >>> dds.deseq2()
+    >>> dds.deseq2(fit_type="mean")
     >>> adata = scp.io.from_pydeseq2(dds)
     >>> int(scp.pp.pearson_residuals(adata, out=True).df.max())
     10

@@ -92,9 +92,12 @@ def _add_chebyshev(position: float, weight: float, out: Array) -> None:
 
 
 @kernel
-def add_cell_moments(piece: Array, position: Array, out: Array) -> None:
-    for cell in range(len(piece)):
-        _add_chebyshev(position[cell], 1.0, out[piece[cell]])
+def add_column_moments(counts: Array, piece: Array, position: Array, out: Array) -> None:
+    """As `add_depth_moments`, from dense genes × cells into out[gene, piece, k]."""
+    for gene in range(len(counts)):
+        for cell in range(len(piece)):
+            if counts[gene, cell] != 0:
+                _add_chebyshev(position[cell], counts[gene, cell], out[gene, piece[cell]])
 
 
 @kernel

@@ -70,10 +70,17 @@ def add_half_gram(rows: SparseRows, out: Array) -> None:
 
 @kernel
 def add_product(rows: SparseRows, dense: Array, out: Array) -> None:
-    """out += rows · dense."""
+    """out += rows · dense, four entries at a time to spare loads and stores of `out`."""
     for index in range(len(out)):
         columns, values = row(rows, index)
-        for entry in range(len(columns)):
+        rest = len(columns) // 4 * 4
+        for entry in range(0, rest, 4):
+            i, j, k, m = columns[entry], columns[entry + 1], columns[entry + 2], columns[entry + 3]
+            a, b, c, d = values[entry], values[entry + 1], values[entry + 2], values[entry + 3]
+            for at in range(dense.shape[1]):
+                total = a * dense[i, at] + b * dense[j, at] + c * dense[k, at] + d * dense[m, at]
+                out[index, at] += total
+        for entry in range(rest, len(columns)):
             column, value = columns[entry], values[entry]
             for component in range(dense.shape[1]):
                 out[index, component] += value * dense[column, component]

@@ -33,6 +33,9 @@ def _keep(model: Regression, target: Regression, block: Block, summary: Summary)
 
 def corrected_counts(counts: Counts, model: Regression, depth: float, *, lazy: bool) -> Any:
     target = replace(model, size=np.where(model.size > 0, depth, 0.0))
+    if model.slope is not None and model.design is None:  # At one depth, a slope is a factor.
+        shift = (model.slope[:, None] - 1) * np.log(depth)
+        target = replace(target, coefficients=model.coefficients + shift, slope=None)
     if lazy:
         meta = sparse.csr_matrix((0, model.n_genes), dtype=np.float32)
         return counts.lazy(partial(_correct, model, target), counts.run(fingerprint=True), meta)

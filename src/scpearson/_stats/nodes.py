@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.polynomial import chebyshev
 
 from .._kernels.compilation import Array
-from .._kernels.counts import DEPTH_NODES, add_cell_moments
+from .._kernels.counts import DEPTH_NODES, add_column_moments
 
 # The widths in ln(depth) over which the nodes are exact to about 1e-10.
 PROPORTIONAL_WIDTH = 3.0  # for μ proportional to depth
@@ -45,7 +45,7 @@ class DepthNodes:
         piece, keys = pd.factorize(group * stride + cut, sort=True)
         low, high = _extremes(log_size, piece)
         middle, radius = (low + high) / 2, (high - low) / 2
-        nodes, to_weights = chebyshev_rule(DEPTH_NODES)
+        nodes = chebyshev_rule(DEPTH_NODES)[0]
 
         self.piece = piece.astype(np.int32)  # per cell
         self.position = np.clip(
@@ -53,6 +53,11 @@ class DepthNodes:
         )
         self.group = keys // stride  # per piece, ascending
         self.log_size = middle[:, None] + radius[:, None] * nodes  # pieces × nodes
-        moments = np.zeros(self.log_size.shape)
-        add_cell_moments(self.piece, self.position, moments)
-        self.weights = moments @ to_weights
+        self.weights = self.weigh(np.ones((1, len(piece)))).reshape(self.log_size.shape)
+
+    def weigh(self, values: Array) -> Array:
+        """From rows of values at the cells to rows of weights at all the nodes."""
+        moments = np.zeros((len(values), *self.log_size.shape))
+        add_column_moments(values, self.piece, self.position, moments)
+        weights = moments.reshape(-1, DEPTH_NODES) @ chebyshev_rule(DEPTH_NODES)[1]
+        return weights.reshape(len(values), self.log_size.size)

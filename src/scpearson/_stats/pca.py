@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import blas
 
 from .._blocks.parts import Block
 from .._blocks.passes import Pass
@@ -72,16 +73,19 @@ def _from_cells(counts: Counts, model: Model, design: Design, wanted: int) -> _A
 
 
 def _from_genes(counts: Counts, model: Model, design: Design, wanted: int) -> _Axes:
-    gram, cross, size = Covariance(counts, model, design).whole(precise=2 * wanted > model.n_genes)
+    covariance = Covariance(counts, model, design)
+    gram, cross, size, positions = covariance.whole(precise=2 * wanted > model.n_genes)
     fit, count = _prepare(design, size, model.n_genes, wanted)
     explained = fit.coordinates(cross)
-    gram -= explained.T @ explained
-    return _Axes(*leading_of_matrix(gram, count), gram.trace(), fit.coefficients(cross), size)
+    gram = blas.dgemm(-1.0, explained.T, explained, 1.0, gram.T, overwrite_c=True).T
+    values, vectors = leading_of_matrix(gram, count)
+    coefficients = fit.coefficients(cross[:, positions])
+    return _Axes(values, vectors[positions], gram.trace(), coefficients, size)
 
 
 def _iteratively(counts: Counts, model: Model, design: Design, wanted: int) -> _Axes:
     covariance = Covariance(counts, model, design)
-    _, cross, size = covariance.times(np.zeros((model.n_genes, 1)))
+    _, cross, size, _ = covariance.times(np.zeros((model.n_genes, 1)))
     fit, count = _prepare(design, size, model.n_genes, wanted)
     explained = fit.coordinates(cross)
     values, vectors = leading_of_operator(

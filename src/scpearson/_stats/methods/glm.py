@@ -21,7 +21,7 @@ from ..solver import Solution, Solver, moment_phi
 from ..sufficient import Request, Statistics, collect
 from .base import Method, Problem
 
-_NODE_BYTES, _NODE_BYTES_PER_SPLIT = 80e6, 3e6  # Beyond this, genes are fitted on their cells.
+_NODE_BYTES, _NODE_BYTES_PER_SPLIT = 80e6, 3e6  # Beyond this, genes are read by column.
 _GENES_PER_TASK = 1024
 _TREND_WINDOW = 0.1
 _STATUS_OF_OUTCOME = np.array([Status.ok, Status.separated, Status.not_converged])
@@ -35,8 +35,16 @@ class _Split:
     cells: Array
     genes: Array
     statistics: Statistics
-    nodes: Points | None
+    nodes: DepthNodes | None  # if they can stand for the cells
+    points: Points | None  # those nodes, if the counts at them have been collected
     state: Solution
+
+    def for_columns(self) -> tuple[Points, Array, DepthNodes | None]:
+        """The points to fit whole columns on, their cells, and the nodes to reduce those to."""
+        if self.nodes is not None and self.points is None:
+            return self.solver.at_nodes(self.nodes), self.cells, self.nodes
+        points, order = self.solver.at_cells()
+        return points, self.cells[order], None
 
     def solve(self, points: Points, counts: Array, genes: Array, task: int, phi: Array) -> Solution:
         distribution = self.statistics.distribution_of(genes)
@@ -49,19 +57,19 @@ class _Split:
 
 
 def _solve_on_cells(
-    work: list[tuple[_Split, Points, Array, Array, Array]],
+    work: list[tuple[_Split, Points, Array, DepthNodes | None, Array, Array]],
     columns: Array,
     task: int,
     positions: Array,
     counts: Array,
 ) -> list[tuple[Array, Solution]]:
     results = []
-    for split, points, cells, wanted, phi in work:
+    for split, points, cells, nodes, wanted, phi in work:
         own = wanted[columns[positions]]
-        genes = columns[positions][own]
-        results.append(
-            (genes, split.solve(points, counts[own].take(cells, axis=1), genes, task, phi))
-        )
+        genes, values = columns[positions][own], counts.take(cells, axis=1)
+        values = values if own.all() else values[own]
+        values = values if nodes is None else nodes.weigh(values)
+        results.append((genes, split.solve(points, values, genes, task, phi)))
     return results
 
 
@@ -83,13 +91,13 @@ class _Fit:
                 if solver.depth_only:
                     nodes[index] = DepthNodes(log_size, solver.group, width)
         n_nodes = DEPTH_NODES * sum(len(each.group) for each in nodes.values())
-        if n_nodes > len(problem.size) or (
-            8 * n_nodes * n_genes > _NODE_BYTES + _NODE_BYTES_PER_SPLIT * n_splits
-        ):
+        collected = 8 * n_nodes * n_genes <= _NODE_BYTES + _NODE_BYTES_PER_SPLIT * n_splits
+        if n_nodes > len(problem.size) or (self.sloped and not collected):
             nodes = {}
         every_gene = np.arange(n_genes)
         requests = [
-            Request(cells, every_gene, nodes.get(i)) for i, cells in enumerate(problem.cells)
+            Request(cells, every_gene, nodes.get(index) if collected else None)
+            for index, cells in enumerate(problem.cells)
         ]
         statistics = collect(problem.counts, problem.survey.tallies, requests)
         self.splits = {
@@ -98,7 +106,8 @@ class _Fit:
                 problem.cells[index],
                 np.flatnonzero(problem.survey.gene_totals[index]),
                 statistics[index],
-                solver.at_nodes(nodes[index]) if index in nodes else None,
+                nodes.get(index),
+                solver.at_nodes(nodes[index]) if collected and index in nodes else None,
                 Solution(
                     np.zeros(n_genes),
                     np.full((n_genes, solver.n_columns), np.nan),
@@ -109,10 +118,10 @@ class _Fit:
             )
             for index, solver in solvers.items()
         }
-        # The genes that nodes cannot fit: all where there are none, and later any steep ones.
+        # The genes whose columns are needed: all where nothing was collected, and any steep ones.
         self.on_cells = np.zeros(problem.shape, bool)
         for index, split in self.splits.items():
-            self.on_cells[index, split.genes] = split.nodes is None
+            self.on_cells[index, split.genes] = split.points is None
 
     def solve(self, task: int, phi: Array) -> None:
         """Fit at `phi`, splits × genes, and then do `task`."""
@@ -120,10 +129,10 @@ class _Fit:
         columns = np.flatnonzero(self.on_cells.any(axis=0))
         if not len(columns):
             return
-        work = []
-        for index, split in self.splits.items():
-            points, order = split.solver.at_cells()
-            work.append((split, points, split.cells[order], self.on_cells[index], phi[index]))
+        work = [
+            (split, *split.for_columns(), self.on_cells[index], phi[index])
+            for index, split in self.splits.items()
+        ]
         counts, tallies = self.problem.counts, self.problem.survey.tallies
         assert tallies is not None
         for results in map_columns(
@@ -141,9 +150,9 @@ class _Fit:
         def solve(item: tuple[int, Array]) -> None:
             index, genes = item
             split = self.splits[index]
-            assert split.nodes is not None and split.statistics.counts is not None
+            assert split.points is not None and split.statistics.counts is not None
             solution = split.solve(
-                split.nodes, split.statistics.counts[genes], genes, task, phi[index]
+                split.points, split.statistics.counts[genes], genes, task, phi[index]
             )
             if self.sloped:
                 slope = split.solver.in_design_terms(solution.coefficients)[1]

@@ -10,6 +10,7 @@ from scipy import special
 from ..._blocks.resources import map_threads
 from ..._kernels.compilation import Array
 from ..._kernels.glm import ESTIMATE_ONCE, KEEP
+from ..._kernels.likelihood import trigamma
 from ..design import Design
 from ..dispersion import dispersion_trend
 from ..model import Regression, Status
@@ -104,9 +105,7 @@ def _step_one_v1(split: _Split, statistics: Statistics) -> _Estimates:
             total, shifted = size[:, None] + mu, size[owner] + values
             score = sum_by_gene(weights * special.psi(shifted)) - detected * special.psi(size)
             score += ((cells * mu - y) / total - cells * np.log1p(mu / size[:, None])).sum(axis=1)
-            information = detected * special.zeta(2, size) - sum_by_gene(
-                weights * special.zeta(2, shifted)
-            )
+            information = detected * trigamma(size) - sum_by_gene(weights * trigamma(shifted))
             information -= ((cells * mu**2 / size[:, None] + y) / total**2).sum(axis=1)
             step = score / information
             theta = np.where(moving, size + step, theta)
