@@ -125,7 +125,7 @@ def _assert_same(left, right):
         assert set(left) == set(right)
         for key in left:
             _assert_same(left[key], right[key])
-    elif sparse.issparse(left):
+    elif sparse.issparse(left) or hasattr(left, "compute"):
         np.testing.assert_array_equal(dense(left), dense(right))
     else:
         np.testing.assert_array_equal(left, right)

@@ -199,7 +199,17 @@ def test_recipe_reads_the_counts_a_few_times(tmp_path, monkeypatch, flavor, pass
     assert 0 < sum(entries) <= passes * example(1200).X.nnz
 
 
-def test_interrupt_stops_promptly_and_writes_nothing(adata, small_blocks, monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_interrupt_stops_promptly_and_writes_nothing(
+    adata, small_blocks, interruptible, monkeypatch
+):
     read, calls = matrices.RowMajorMatrix.read, []
 
     def slow(matrix, rows):

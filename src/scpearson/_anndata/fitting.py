@@ -59,7 +59,7 @@ def solve_problem(problem: Problem, method: str, clip: float | Array | None) -> 
             stacklevel=5,
         )
     if clip is None and METHODS[method].clips:
-        clip = default_clip(np.count_nonzero(model.size))
+        clip = default_clip(model.cells_per_split.sum())
     return model.clipped_at(clip)
 
 

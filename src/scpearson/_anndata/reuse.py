@@ -16,7 +16,10 @@ from .arguments import Entries, numbers, read_entries, read_matrix
 from .places import Place, read
 from .schema import REFIT, load_model, load_settings
 
-_CHANGED = f"The counts have changed since the fit. If they have moved, say where with `use=`. Otherwise: {REFIT}"
+_CHANGED = (
+    f"The counts have changed since the fit. {REFIT} If they have only moved, say where with "
+    "`use=`."
+)
 
 
 class Fitted(NamedTuple):

@@ -88,7 +88,7 @@ class DenseMatrix(Matrix):
         values = np.asarray(self.array[rows])
         dtype = float_type(values.dtype)
         if values.strides[1] > values.strides[0] > 0 and values.dtype == dtype:
-            copy = np.empty(values.shape, dtype)
+            copy: Array = np.empty(values.shape, dtype)
             kernels.copy_in_tiles(values, copy)
             values = copy
         return frozen(values, dtype)
@@ -168,5 +168,5 @@ def open_matrix(source: Any, place: str) -> Matrix:
             )
         return RowMajorMatrix(source, place)
     if isinstance(source, np.ma.MaskedArray):
-        source = source.astype(float_type(source.dtype)).filled(np.nan)
+        source = np.ma.filled(source.astype(float_type(source.dtype)), np.nan)
     return DenseMatrix(source if hasattr(source, "dtype") else np.asarray(source), place)

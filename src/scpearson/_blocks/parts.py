@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from .._kernels import products
 from .._kernels import sparse as kernels
 from .._kernels.compilation import Array
 from .._kernels.sparse import SparseRows
@@ -77,6 +78,18 @@ def as_dense(part: Part) -> Array:
     return frozen(dense)
 
 
+def add_cross(left: SparseRows, right: Part, weights: Array, cross: Array, squares: Array) -> None:
+    """Add leftᵀ·W·right to `cross`, and the weighted squares of right's columns to `squares`."""
+    if isinstance(right, SparseRows):
+        products.add_sparse_cross(left, right, frozen(weights), cross, squares)
+    else:
+        products.add_dense_cross(left, right, frozen(weights), cross, squares)
+
+
+def width_of(part: Part) -> int:
+    return part.n_columns if isinstance(part, SparseRows) else part.shape[1]
+
+
 def slice_rows(part: Any, rows: slice) -> Any:
     if not isinstance(part, SparseRows):
         return part[rows]
@@ -111,7 +124,7 @@ def rows_of_lines(
     return sparse_rows(*buffers, len(starts))
 
 
-def transposed(part: Part) -> Part:
+def transposed(part: Any) -> Any:
     if not isinstance(part, SparseRows):
         return part.T
     lines = part.indptr[:-1], part.indptr[1:], part.indices, part.data

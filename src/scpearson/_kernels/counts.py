@@ -74,7 +74,7 @@ def add_fine_histogram(counts: SparseRows, cells: Array, included: Array, out: A
         filled = np.uint64(0)
         for entry in range(len(genes)):
             value, wanted = np.float32(values[entry]), included[genes[entry]]
-            others[filled] = max((value.view(np.int32) >> 13) - first, 0)
+            others[filled] = np.maximum((value.view(np.int32) >> 13) - first, 0)
             ones += wanted & (value == 1)
             filled += np.uint64(wanted & (value != 1) & (value > 0))
         for index in others[:filled]:

@@ -54,7 +54,7 @@ def inspect_means(counts: SparseRows, means: Array, cell_totals: Array, zeros: A
             zeros[gene] += np.uint32(mean == 0)
             valid = np.int32(valid + np.int32((mean >= 0) & (mean <= np.float32(LARGEST))))
         cell_totals[cell] = total
-        faults += len(line) - valid
+        faults += len(line) - int(valid)
         genes, values = row(counts, cell)
         for entry in range(len(genes)):
             if line[genes[entry]] == 0:

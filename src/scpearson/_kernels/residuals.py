@@ -83,7 +83,7 @@ def _fill_zeros(
         value = pearson(real(0), scale * means[gene], phi[gene], floor)
         clipped = np.uint32(clipped + np.uint32(value <= -clip))
         out[gene] = -clip if value <= -clip else value
-    return clipped
+    return int(clipped)
 
 
 @kernel
@@ -118,7 +118,7 @@ def fill_residuals(
         _pearson_in_place(values, first, second, max(floor, _TINY_DOUBLE), model.clip[cell])
         for entry in range(len(genes)):
             value = real(first[entry])
-            clipped += np.int64(abs(value) == clip) - np.int64(line[genes[entry]] == -clip)
+            clipped += int(abs(value) == clip) - int(line[genes[entry]] == -clip)
             line[genes[entry]] = value
         stop = cell + 1
         if len(sums) and (stop == len(out) or stop - summed == 4 or group[stop] != group[cell]):
@@ -139,7 +139,7 @@ def _depart_in_place(y: Array, first: Array, second: Array, floor: float, clip: 
         # `pearson` at y and at 0, sharing one square root.
         per_count = (mu > 0) / np.sqrt(variance(mu, second[entry], floor))
         value, zero = (y[entry] - mu) * per_count, -mu * per_count
-        clipped += np.int64(abs(value) >= clip) - np.int64(zero <= -clip)
+        clipped += int(abs(value) >= clip) - int(zero <= -clip)
         value, zero = clamp(value, -clip, clip), clamp(zero, -clip, clip)
         first[entry], second[entry] = value - zero, (value - zero) * (value + zero)
     return clipped

@@ -59,13 +59,12 @@ class _Reader:
             raise CountError(message, self.place, first_row + row, column)
         if fractional and not self.allow_fractional:
             row, column, value = first_entry(counts, counts.data != np.floor(counts.data))
-            message = (
-                f"{{place}} holds {value:.8g} at cell {{cell}}, gene {{gene}}, which is not a count. "
-            ) + (
-                self.advice
-                or "Point `use=` at raw counts, or pass allow_fractional=True if these are estimated "
+            advice = self.advice or (
+                "Point `use=` at raw counts, or pass allow_fractional=True if these are estimated "
                 "counts, not normalised values."
             )
+            entry = f"{{place}} holds {value:.8g} at cell {{cell}}, gene {{gene}}"
+            message = f"{entry}, which is not a count. {advice}"
             raise CountError(message, self.place, first_row + row, column)
 
     def narrow(self, counts: SparseRows, block: Block) -> Block:

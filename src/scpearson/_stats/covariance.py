@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from .._blocks.parts import Block, from_scipy, frozen, sparse_rows, take, transposed
+from .._blocks.parts import (
+    Block,
+    add_cross,
+    from_scipy,
+    frozen,
+    sparse_rows,
+    take,
+    transposed,
+    width_of,
+)
 from .._blocks.passes import Pass
 from .._blocks.summary import Summary
 from .._kernels import products
@@ -91,11 +100,8 @@ def _choose_grid(model: Model) -> _Grid | None:
 
 def _add_cross(name: Any, left: SparseRows, right: Array | SparseRows, summary: Summary) -> None:
     """Add leftᵀ right."""
-    is_sparse = isinstance(right, SparseRows)
-    width = right.n_columns if isinstance(right, SparseRows) else right.shape[1]
-    add = products.add_sparse_cross if is_sparse else products.add_dense_cross
-    ones, unused = frozen(np.ones(len(left.indptr) - 1)), np.zeros(width)
-    add(left, right, ones, summary.sums(name, (left.n_columns, width)), unused)
+    cross = summary.sums(name, (left.n_columns, width_of(right)))
+    add_cross(left, right, np.ones(len(left.indptr) - 1), cross, np.zeros(width_of(right)))
 
 
 def _add_dense(

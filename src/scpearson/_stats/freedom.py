@@ -29,11 +29,13 @@ def regression_freedom(model: Regression) -> tuple[Array, int]:
         present = np.isfinite(model.coefficients[:, 0])
         freedom = np.maximum(n_cells - model.rank, 0)[:, None] * present
         return freedom, int(np.minimum(n_cells, model.rank).sum())
-    assert model.levels is not None and model.absent is not None
+    assert model.levels is not None
+    assert model.absent is not None
     freedom, full_rank = np.zeros(model.phi.shape, np.int64), 0
     for split in np.flatnonzero(n_cells):
         cells = model.cells_by_split[split]
-        design, repeats = _split_design(model, cells), np.ones(len(cells))
+        design = _split_design(model, cells)
+        repeats: Array = np.ones(len(cells))
         full_rank += LeastSquares(design, repeats).rank
         if not len(design.grouped.covariates):  # One row for each group will do.
             _, first, repeats = np.unique(

@@ -7,13 +7,12 @@ import numpy as np
 
 from .._blocks.columns import map_columns
 from .._blocks.matrices import Matrix
-from .._blocks.parts import Block, as_dense, frozen, take
+from .._blocks.parts import Block, add_cross, as_dense, take, width_of
 from .._blocks.passes import EntryError, Pass, lazy_rows, run, storing
 from .._blocks.resources import serial_blas
 from .._blocks.summary import Summary
 from .._kernels import products
 from .._kernels.compilation import Array
-from .._kernels.sparse import SparseRows
 from .design import Design, LeastSquares
 from .residuals import Layout
 
@@ -56,15 +55,9 @@ def _add_cross(
     design: Design, weights: Array, columns: Array | None, block: Block, summary: Summary
 ) -> None:
     values = take(block.parts[0], columns)
-    is_sparse = isinstance(values, SparseRows)
-    width = values.n_columns if is_sparse else values.shape[1]
-    (products.add_sparse_cross if is_sparse else products.add_dense_cross)(
-        design.block(block.rows),
-        values,
-        frozen(weights[block.rows]),
-        summary.sums("cross", (len(design.columns), width)),
-        summary.sums("squares", (width,)),
-    )
+    cross = summary.sums("cross", (len(design.columns), width_of(values)))
+    squares = summary.sums("squares", (width_of(values),))
+    add_cross(design.block(block.rows), values, weights[block.rows], cross, squares)
 
 
 def _fit_together(

@@ -92,7 +92,7 @@ def residual_moments(counts: Counts, model: Model, *, fingerprint: bool = False)
     if isinstance(model, Regression) and model.strata is not None:
         summary = counts.run(job(partial(_add_departures, model)), fingerprint=fingerprint)
         sums = summary["sums"]
-        clipped = summary["clipped"] + _add_zeros(model, sums, counts.n_threads)
+        clipped = float(summary["clipped"]) + _add_zeros(model, sums, counts.n_threads)
         return Moments(
             sums[..., 0], sums[..., 1], sums[..., 2], sums[..., 3], round(clipped), summary
         )

@@ -44,7 +44,7 @@ class _Axes(NamedTuple):
 
 def _prepare(design: Design, size: Array, n_genes: int, wanted: int) -> tuple[LeastSquares, int]:
     """The projection, and as many of the wanted components as there can be."""
-    fit, n_cells = LeastSquares(design, size > 0), np.count_nonzero(size)
+    fit, n_cells = LeastSquares(design, size > 0), int(np.count_nonzero(size))
     if n_cells <= fit.rank:
         raise ValueError(
             f"Centring and regression use up all {n_cells} cells that have counts, which leaves "
@@ -109,7 +109,7 @@ def _score(
 def score_cells(
     counts: Counts, model: Model, design: Design, coefficients: Array, loadings: Array, dtype: Any
 ) -> Array:
-    """(R − design · coefficients) · loadings, computed in `dtype`. Empty cells lie at the origin."""
+    """(R − design · coefficients) · loadings, in `dtype`. Empty cells lie at the origin."""
     shift = np.ascontiguousarray(-coefficients @ loadings)
     summarise = partial(_score, model, design, loadings.astype(dtype), shift)
     return counts.run(Pass("Placing cells", summarise, row_bytes=8 * model.n_genes))["scores"]

@@ -127,7 +127,7 @@ def pearson_residuals(
         n_clipped = int(summary["clipped"])
     if isinstance(model, Supplied):
         model = model.informed(summary)
-    n_cells = max(np.count_nonzero(model.size), 1)
+    n_cells = int(np.count_nonzero(model.size)) or 1
     clipped_fraction = n_clipped / (n_cells * model.n_genes)
     return Residuals(
         layer, np.maximum(second, 0), first / n_cells, clipped_fraction, model, summary

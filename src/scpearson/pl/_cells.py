@@ -122,9 +122,7 @@ def gene_fit(
             np.unique(np.linspace(0, len(cells) - 1, 1000).astype(int))
         ]
         band = cells["size"], _quantile(tail, cells), _quantile(1 - tail, cells)
-        mean_label, band_label = (
-            ("fitted mean", f"{level:.0%} band") if number == 0 else (None, None)
-        )
+        mean_label, band_label = ("fitted mean", f"{level:.0%} band") if number == 0 else ("", "")
         if has_curves:
             ax.fill_between(*band, color=BLUE, alpha=0.2, linewidth=0, label=band_label)
             ax.plot(cells["size"], cells["fitted"], color=BLUE, label=mean_label)

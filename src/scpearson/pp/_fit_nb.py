@@ -124,7 +124,7 @@ def fit_nb(
         means_place = places.destination(adata, means_out, "means_out", ("layers",))
         places.protect(means_place, "means_out", [counts.matrix.place])
         if not (lazy := choose_lazy(None, counts.in_memory)):
-            advice = "Leave out `means_out`: later steps do not need it, and `get.fitted_means` gives single genes."
+            advice = "Leave out `means_out`: no step needs it. `get.fitted_means` gives some genes."
             arguments.require_room_for_layer(adata.shape, np.float32, advice)
 
     problem = pose_problem(adata, counts, method, labels, size, **options)

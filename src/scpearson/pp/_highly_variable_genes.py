@@ -46,7 +46,8 @@ def _fit_by_batch(adata: AnnData, fitted: Fitted, labels: Labels) -> Model:
     method = settings["method"]
     if method not in METHODS:
         raise ValueError(
-            "`batch` needs a fit in each batch, which supplied means cannot give. Run `scp.pp.fit_nb`."
+            "`batch` needs a fit in each batch, which supplied means cannot give. "
+            "Run `scp.pp.fit_nb`."
         )
     if np.array_equal(model.split, labels.codes) and adata.n_obs == settings["n_obs"]:
         return model

@@ -31,7 +31,7 @@ class _Flavor:
 
 
 def _tight_clip(n_cells: int) -> float:
-    return max(float(np.sqrt(n_cells / 30)), 3.0)
+    return max(float(np.sqrt(n_cells / 30)), 10.0)
 
 
 _FLAVORS = {
@@ -68,7 +68,7 @@ def recipe(
     adata
         Cells by genes.
     flavor
-        ``"recommended"``: the analytic model, with one clip of √(n/30), but at least 3.
+        ``"recommended"``: the analytic model, with one clip of √(n/30), but at least 10.
         ``"scanpy"``: as ``sc.experimental.pp.recipe_pearson_residuals``.
         ``"seurat"``: as ``SCTransform`` v2 and ``RunPCA``.
     use

@@ -117,10 +117,14 @@ def project(
     found = positions >= 0
     missing = reference.var_names[axes.genes[~found]]
     if len(missing):
-        shortfall = f"The query lacks {len(missing):,} of the PCA's {len(found):,} genes, such as {missing[0]!r}."
+        shortfall = (
+            f"The query lacks {len(missing):,} of the PCA's {len(found):,} genes, such as "
+            f"{missing[0]!r}."
+        )
         if len(missing) > max_missing * len(found) or not found.any():
             raise ValueError(
-                f"{shortfall} Check that both use the same kind of gene name, or raise `max_missing`."
+                f"{shortfall} Check that both use the same kind of gene name, or raise "
+                "`max_missing`."
             )
         warnings.warn(f"{shortfall} They count 0.", stacklevel=3)
 

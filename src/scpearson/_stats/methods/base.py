@@ -77,14 +77,14 @@ class Problem:
 
     def model(self, status: Array | int = Status.ok, floor: Any = 0.0, **fit: Any) -> Regression:
         """An unclipped model with the given parameters."""
-        n_splits = self.shape[0]
+        n_splits, fit = self.shape[0], {"design": None, "rank": None} | fit
         return Regression(
             size=self.size,
             split=self.split,
             status=np.where(self.survey.gene_totals > 0, status, Status.all_zero).astype(np.int8),
             floor=np.full(n_splits, floor if self.floor is None else self.floor, float),
             clip=np.full(n_splits, np.inf),
-            **{"design": None, "rank": None, **fit},
+            **fit,
         )
 
 

@@ -150,7 +150,8 @@ class _Fit:
         def solve(item: tuple[int, Array]) -> None:
             index, genes = item
             split = self.splits[index]
-            assert split.points is not None and split.statistics.counts is not None
+            assert split.points is not None
+            assert split.statistics.counts is not None
             solution = split.solve(
                 split.points, split.statistics.counts[genes], genes, task, phi[index]
             )

@@ -92,7 +92,8 @@ def _step_one_v1(split: _Split, statistics: Statistics) -> _Estimates:
     """Poisson regression, then a few Newton steps on θ with those means."""
     _, intercept, slope = split.solve(statistics, KEEP, np.zeros(len(split.genes)))
     y, squares, cells = statistics.counts, statistics.squares, split.points.cells
-    assert y is not None and squares is not None
+    assert y is not None
+    assert squares is not None
     ranges, values, weights = statistics.distribution
     owner = np.repeat(np.arange(len(y)), ranges[:, 1] - ranges[:, 0])
     sum_by_gene = partial(np.bincount, owner, minlength=len(y))
