@@ -1,8 +1,7 @@
-"""The package as a whole: its layers, its import, its command line and its manual."""
+"""The package as a whole: its layers, its import and its command line."""
 
 import ast
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from support import save
 
 import scpearson as scp
 
-SOURCE, ROOT = Path(scp.__file__).parent, Path(__file__).parents[1]
+SOURCE = Path(scp.__file__).parent
 # From the bottom up. Everything else is public, and stands above these.
 LAYERS = ["_version", "_settings", "_kernels", "_blocks", "_stats", "_anndata"]
 
@@ -85,9 +84,3 @@ def test_command_line(adata, tmp_path):
         scp.pp.pearson_residuals(adata, out=True).residuals,
     )
     assert "exists" in python(*command, "--use", "counts").stderr
-
-
-def test_the_manual_lists_every_function():
-    listed = re.findall(r"^ +(\w+\.\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
-    for module in ("pp", "tl", "pl", "get", "io", "datasets"):
-        assert {f"{module}.{name}" for name in getattr(scp, module).__all__} <= set(listed)

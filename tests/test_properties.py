@@ -22,7 +22,8 @@ from support import (
 
 import scpearson as scp
 
-SEEDS = range(int(os.environ.get("SCPEARSON_SEEDS", 60)))
+# 470 has a separated gene, whose means must not underflow to 0.
+SEEDS = sorted({*range(int(os.environ.get("SCPEARSON_SEEDS", 100))), 470})
 pytestmark = pytest.mark.filterwarnings("ignore:The (fit of|design is saturated)")
 
 

@@ -35,10 +35,9 @@ def from_pydeseq2(dds: Any) -> AnnData:
     >>> import scpearson as scp
     >>> from pydeseq2.dds import DeseqDataSet
     >>> bulk = scp.datasets.simulate(n_cells=12, n_genes=200, n_groups=2, depth=1e5, rng=0)
-    >>> dds = DeseqDataSet(
-    ...     counts=bulk.to_df(), metadata=bulk.obs, design="~ group", n_cpus=1, quiet=True
-    ... )
-    >>> dds.deseq2(fit_type="mean")
+    >>> options = dict(design="~ group", fit_type="mean", n_cpus=1, quiet=True)
+    >>> dds = DeseqDataSet(counts=bulk.to_df(), metadata=bulk.obs, **options)
+    >>> dds.deseq2()
     >>> adata = scp.io.from_pydeseq2(dds)
     >>> int(scp.pp.pearson_residuals(adata, out=True).df.max())
     10

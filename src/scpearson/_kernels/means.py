@@ -9,7 +9,8 @@ from .counts import LARGEST
 from .elementary import clamp, exp
 from .sparse import SparseRows, row
 
-_LOWEST, _HIGHEST = math.log(1e-30), math.log(LARGEST)
+LEAST_MEAN = 1e-30
+_LOWEST, _HIGHEST = math.log(LEAST_MEAN), math.log(LARGEST)
 
 
 @scalar_kernel

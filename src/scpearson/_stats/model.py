@@ -12,7 +12,7 @@ from scipy import sparse
 from .._blocks.parts import Block, from_scipy, frozen, slice_rows
 from .._blocks.summary import Summary
 from .._kernels.compilation import Array
-from .._kernels.means import fill_means
+from .._kernels.means import LEAST_MEAN, fill_means
 from .._kernels.products import add_product
 from .._kernels.residuals import Expected
 from .._kernels.sparse import SparseRows
@@ -189,7 +189,8 @@ class Regression(Model):
             rates[own] = terms[own] @ coefficients[index]
         if self.slope is not None:
             return Strata(code, split, first, frozen(rates), frozen(self.slope))
-        return Strata(code, split, first, frozen(np.exp(rates)), frozen(np.empty((0, 0))))
+        rates = np.maximum(np.exp(rates), LEAST_MEAN * (rates > -np.inf))
+        return Strata(code, split, first, frozen(rates), frozen(np.empty((0, 0))))
 
     @property
     def size_range(self) -> tuple[float, float]:
