@@ -42,6 +42,7 @@ def cox_reid_score(y, mu, design, phi):
     ],
 )
 def test_equals_glmgampoi(name, design):
+    """R: `glm_gp` and `overdispersion_mle` in turn, nine times, with Cox-Reid and no shrinkage."""
     adata, reference = glm(real(name), design=design, dispersion="gene"), from_r(f"{name}.glm")
     scp.pp.pearson_residuals(adata, out="var.r")
     ours = adata.var.iloc[reference.index]

@@ -14,6 +14,7 @@ def fit(adata, **keywords):
 
 @pytest.mark.parametrize("case", ["", "missing_", "weighted_"])
 def test_equals_limma(case):
+    """R: `lmFit`, then `squeezeVar`."""
     adata, limma = (
         real("logexpr_bladderbatch")[:, :2000].copy(),
         from_r("logexpr_bladderbatch.limma"),

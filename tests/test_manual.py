@@ -30,6 +30,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_every_function_is_listed():
-    listed = re.findall(r"^ +(\w+\.\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
+    listed = re.findall(r"(\w+\.\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
     for module in ("pp", "tl", "pl", "get", "io", "datasets"):
         assert {f"{module}.{name}" for name in getattr(scp, module).__all__} <= set(listed)

@@ -27,6 +27,7 @@ def distance(left, right):
     ],
 )
 def test_within_the_spread_of_r(name, method):
+    """R: `vst(counts, n_cells = min(5000, n))`, with or without `vst.flavor = "v2"`, seeds 1-3."""
     adata, reference = real(name), from_r(f"{name}.{method}")
     scp.pp.fit_nb(adata, method=method)
     table = scp.pp.highly_variable_genes(adata, out=True).reset_index(drop=True)
@@ -40,6 +41,7 @@ def test_within_the_spread_of_r(name, method):
 
 @pytest.mark.parametrize("method", ["sct_v1", "sct_v2"])
 def test_regularisation_of_the_step_one_table_of_r(method):
+    """R: the step-1 and the regularised parameters of that call at seed 1."""
     steps = from_r(f"pbmc3k.{method}.steps").sort_values("step1_order")
     y = dense(real("pbmc3k").X[:, steps.index])
     steps["geometric_mean"] = np.expm1(np.log1p(y).mean(axis=0))

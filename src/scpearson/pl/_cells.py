@@ -189,15 +189,9 @@ def residuals(
     if pd.api.types.is_numeric_dtype(x) and not pd.api.types.is_bool_dtype(x):
         x = x.astype(float)
         dots(ax, x, y, GREY)
-        bins = (x.rank(method="max") - 1) * min(len(x) // 10 + 1, 20) // len(x)
-        ax.plot(
-            x.groupby(bins).mean(),
-            y.groupby(bins).mean(),
-            "o-",
-            color=ORANGE,
-            markersize=3,
-            label="local mean",
-        )
+        bins = (x.rank(method="max") - 1) * np.clip(len(x) // 10, 2, 20) // len(x)
+        means = x.groupby(bins).mean(), y.groupby(bins).mean()
+        ax.plot(*means, "o-", color=ORANGE, markersize=3, label="local mean")
     else:
         codes, names = pd.factorize(x, sort=True)
         dots(ax, codes + np.random.default_rng(0).uniform(-0.3, 0.3, len(codes)), y, GREY)
