@@ -62,14 +62,25 @@ class Matrix(ABC):
 
 
 class _FileArray:
-    """An HDF5 dataset that is opened by path for each read, so it survives forks and pickling."""
+    """An HDF5 dataset that is opened by path for each read, so it survives forks and pickling.
+
+    HDF5 reads on one thread at a time, so this skips all it can: the high-level objects, the
+    zeroing of the result, and the copy through a chunk cache.
+    """
 
     def __init__(self, dataset: h5py.Dataset) -> None:
         self.path, self.name = os.path.abspath(dataset.file.filename), dataset.name
 
     def __getitem__(self, rows: slice) -> Array:
-        with h5py.File(self.path, "r") as file:
-            return file[self.name][rows]
+        uncached = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        uncached.set_chunk_cache(0, 0, 0)
+        file = h5py.h5f.open(os.fsencode(self.path), h5py.h5f.ACC_RDONLY)
+        dataset = h5py.h5d.open(file, self.name.encode(), uncached)
+        values = np.empty((rows.stop - rows.start, *dataset.shape[1:]), dataset.dtype)
+        stored = dataset.get_space()
+        stored.select_hyperslab((rows.start, 0)[: values.ndim], values.shape)
+        dataset.read(h5py.h5s.create_simple(values.shape), stored, values)
+        return values
 
 
 def _portable(array: Any) -> Any:
@@ -153,7 +164,7 @@ class ColumnMajorMatrix(Matrix):
 def open_matrix(source: Any, place: str) -> Matrix:
     """Wrap an array, a sparse matrix, an HDF5 or zarr element, or a Dask array."""
     if "dask.array" in sys.modules and isinstance(source, sys.modules["dask.array"].Array):
-        from .cluster import DaskMatrix
+        from .chunks import DaskMatrix
 
         return DaskMatrix(source, place)
     if sparse.issparse(source):

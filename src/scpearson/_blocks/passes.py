@@ -14,7 +14,7 @@ from .._kernels.compilation import Array
 from .._settings import settings
 from .matrices import Matrix
 from .parts import Block, slice_rows
-from .resources import map_threads, progress_bar
+from .resources import active_client, map_threads, progress_bar
 from .summary import Summary
 
 _SUMMARY_BUDGET = 2**30  # Threads are left idle rather than let their summaries exceed this.
@@ -70,7 +70,10 @@ def iterate_blocks(windows: Sequence[Window], rows: slice, job: Pass) -> Iterato
 
 
 def on_dask(matrices: Sequence[Matrix]) -> bool:
-    return any(hasattr(matrix, "bands") for matrix in matrices)
+    """Dask arrays always are. Files are if there is a cluster, whose workers then open them."""
+    if all(matrix.in_memory for matrix in matrices):
+        return False
+    return any(hasattr(matrix, "bands") for matrix in matrices) or active_client() is not None
 
 
 def _run_on_threads(job: Pass, matrices: Sequence[Matrix], n_threads: int) -> Summary:
@@ -110,9 +113,9 @@ def run_then(
 ) -> list[Any]:
     """Run a pass, then call `use(summary, item)` for each item, where the summary lies."""
     if on_dask(matrices):
-        from .cluster import run_on_dask
+        from .cluster import run_then_on_dask
 
-        return run_on_dask(job, matrices, use, items)
+        return run_then_on_dask(job, matrices, n_threads, use, items)
     summary = _run_on_threads(job, matrices, n_threads)
 
     def apply(item: Any) -> Any:
@@ -124,13 +127,13 @@ def run_then(
         return map_threads(apply, items, n_threads)
 
 
-def _itself(summary: Summary, _: None) -> Summary:
-    return summary
-
-
 def run(job: Pass, matrices: Sequence[Matrix], n_threads: int) -> Summary:
     """Summarise matrices that have the same rows."""
-    return run_then(job, matrices, n_threads, _itself, [None])[0]
+    if on_dask(matrices):
+        from .cluster import run_on_dask
+
+        return run_on_dask(job, matrices, n_threads)
+    return _run_on_threads(job, matrices, n_threads)
 
 
 def _store(make: Callable[[Block], Array], block: Block, summary: Summary) -> None:

@@ -1,9 +1,12 @@
 """This machine's threads and memory, and the progress bar."""
 
+import ctypes
 import os
+import platform
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from numbers import Integral
 from pathlib import Path
@@ -19,6 +22,8 @@ from .._settings import settings
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for these options
+
 
 def count_threads(n_jobs: int | None) -> int:
     if n_jobs is None or n_jobs == -1:
@@ -28,6 +33,16 @@ def count_threads(n_jobs: int | None) -> int:
     if not isinstance(n_jobs, Integral) or n_jobs < 1:
         raise ValueError(f"n_jobs must be a positive integer, or None for all cores: {n_jobs!r}.")
     return int(n_jobs)
+
+
+def active_client() -> Any:
+    """The `dask.distributed` client that Dask would compute with, if there is one."""
+    if "distributed" not in sys.modules:
+        return None
+    from dask.base import get_scheduler
+
+    client = getattr(get_scheduler(), "__self__", None)
+    return client if hasattr(client, "gather") else None
 
 
 def available_memory() -> int:
@@ -70,21 +85,23 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _SerialBlas:
-    """Holds BLAS to one thread, process-wide, while any caller needs that.
+class _ProcessWide:
+    """A change to the whole process, which holds while any caller needs it.
 
-    Its threads spin for a while after each call, however small, and so take cores from ours.
+    `change` is a generator that makes the change, yields, and undoes it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, change: Callable[[], Iterator[None]]) -> None:
+        self.change, self.undo = contextmanager(change), ExitStack()
         self.lock, self.users = Lock(), 0
-        self.limit: Any = None
+        if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at that moment.
+            os.register_at_fork(after_in_child=lambda: setattr(self, "lock", Lock()))
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         with self.lock:
             if self.users == 0:
-                self.limit = _blas().limit(limits=1)
+                self.undo.enter_context(self.change())
             self.users += 1
         try:
             yield
@@ -92,12 +109,33 @@ class _SerialBlas:
             with self.lock:
                 self.users -= 1
                 if self.users == 0:
-                    self.limit.restore_original_limits()
+                    self.undo.close()
 
 
-serial_blas = _SerialBlas()
-if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the moment of a fork.
-    os.register_at_fork(after_in_child=lambda: setattr(serial_blas, "lock", Lock()))
+@_ProcessWide
+def serial_blas() -> Iterator[None]:
+    """BLAS threads spin for a while after each call, however small, and so take cores from ours."""
+    with _blas().limit(limits=1):
+        yield
+
+
+@_ProcessWide
+def recycled_memory() -> Iterator[None]:
+    """Let one block reuse the memory of the last, where the allocator was told not to.
+
+    Dask starts its workers with a glibc that returns every freed array to the system. Faulting
+    the pages in again for each block takes as long as all our work.
+    """
+    threshold = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    if not threshold.isdigit() or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_TRIM_THRESHOLD, 2**27)
+    libc.mallopt(_MMAP_THRESHOLD, 2**25)
+    yield
+    libc.mallopt(_TRIM_THRESHOLD, int(threshold))
+    libc.mallopt(_MMAP_THRESHOLD, int(os.environ.get("MALLOC_MMAP_THRESHOLD_", 2**17)))
 
 
 def map_threads(

@@ -36,6 +36,15 @@ class Summary:
         other._pieces = self._pieces
         return other
 
+    def share(self, *, per_row: bool) -> "Summary":
+        """Only the per-row results, or only the rest."""
+        other = Summary(self._span)
+        if per_row:
+            other._pieces = self._pieces
+        else:
+            other._sums, other._peaks = self._sums, self._peaks
+        return other
+
     def sums(self, key: Hashable, shape: tuple[int, ...] = (), dtype: Any = np.float64) -> Array:
         if key not in self._sums:
             self._sums[key] = _aligned_zeros(shape, np.dtype(dtype))
