@@ -44,6 +44,11 @@ def _new_process() -> Rows:
     scanpy = sorted(in_new_process(theirs) for _ in range(5))[2]
     yield row("pbmc3k, new process, import to layer", warm, "scanpy", scanpy)
     yield row("compiling for that, once", Cost(cold.seconds - warm.seconds))
+    ours, theirs = (
+        min(in_new_process(f"import {names}") for _ in range(5))
+        for names in ("anndata, scpearson", "anndata")
+    )
+    yield row("new process, import alone", ours, "importing anndata", theirs)
 
 
 def residuals() -> Rows:
@@ -56,12 +61,10 @@ def residuals() -> Rows:
     kang = real("kang_ifnb")
     scp.pp.fit_nb(kang, means_out="mu")
     mu, phi = kang.layers["mu"], np.full(kang.n_vars, 0.01, np.float32)
-    yield row(
-        "kang_ifnb, supplied float32 means",
-        measure(lambda: scp.pp.pearson_residuals(kang, mean="mu", phi=phi, rank=1, out=True)),
-        "NumPy",
-        measure(lambda: (kang.X.toarray() - mu) / np.sqrt(mu + phi * mu**2)),
-    )
+    ours = measure(lambda: scp.pp.pearson_residuals(kang, mean="mu", phi=phi, rank=1, out=True))
+    numpy = measure(lambda: (kang.X.toarray() - mu) / np.sqrt(mu + phi * mu**2))
+    yield row("kang_ifnb, supplied float32 means", ours, "NumPy", numpy)
+    yield row("the same", ours, "copying the means", measure(mu.copy))
     yield from _new_process()
 
 

@@ -66,12 +66,18 @@ def disk() -> Rows:
         ("reading the gzip file once", _backed, packed, _read_through),
     ):
         yield _row(name, *_isolated(load, path, work))
-    for n_workers in (1, 2):
+    for n_workers, name, load, path in (
+        (1, "backed", _backed, plain),
+        (2, "backed", _backed, plain),
+        (1, "`read_lazy`", lazily, plain),
+        (2, "`read_lazy`", lazily, plain),
+        (2, "backed, gzip", _backed, packed),
+    ):
         options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
         with LocalCluster(n_workers=n_workers, **options) as cluster, Client(cluster) as client:
-            cost, _ = _measure_here(lazily, plain, recipe)
+            cost, _ = _measure_here(load, path, recipe)
             peak = max(client.run(resident_megabytes, "VmHWM").values())
-        yield _row(f"recipe, `LocalCluster`, {n_workers} worker(s); peak of a worker", cost, peak)
+        yield _row(f"recipe, {name}, `LocalCluster` of {n_workers}", cost, peak)
 
 
 def _steps(adata: anndata.AnnData, method: str) -> None:

@@ -12,7 +12,7 @@ import anndata
 import dask.array
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_task_stream
 from scipy import sparse
 from support import METHODS, analytic_means, assert_residuals, dense, example, refused, save
 
@@ -255,9 +255,12 @@ def test_cluster_with_a_dying_worker(tmp_path, monkeypatch):
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster):
         for name in ("lazy h5ad", "backed"):
             (tmp_path / name).mkdir()
-            assert_same(
-                supplied_model(CONTAINERS[name](with_means(), tmp_path / name)), expected[2]
-            )
+            with get_task_stream() as stream:
+                assert_same(
+                    recipes(on_disk := CONTAINERS[name](with_means(), tmp_path / name)), expected[0]
+                )
+            assert len({task["worker"] for task in stream.data}) == 2
+            assert_same(supplied_model(on_disk), expected[2])
         adata, marker = (
             in_chunks((60, -1), sparse.csr_matrix)(with_means(), None),
             tmp_path / "died",
