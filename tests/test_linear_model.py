@@ -167,3 +167,23 @@ def test_mask_and_keys(adata):
     expected = adata.var["lm_variance"].where(adata.var["marker"])
     np.testing.assert_allclose(adata.var["some_variance"], expected)
     np.testing.assert_allclose(adata.var["lm_variance"], dense(adata.X).var(axis=0, ddof=1))
+
+
+@pytest.mark.parametrize("design", ["~ 0 + flag", "~ group:flag", "~ flag:age", "~ flag + age"])
+@pytest.mark.parametrize("dtype", [bool, "boolean", object])
+def test_a_boolean_is_a_factor_in_a_formula(adata, design, dtype):
+    flag = adata.obs["batch"] == "a"
+    adata.obs["flag"] = flag.astype(str)
+    expected = fit(adata, design=design)
+    adata.obs["flag"] = flag.astype(dtype)
+    np.testing.assert_allclose(fit(adata, design=design), expected, rtol=1e-10)
+
+
+def test_values_that_would_mislead_are_refused(adata):
+    adata.obs["day"] = np.arange(adata.n_obs).astype("datetime64[D]")
+    with refused(adata, "holds times"):
+        fit(adata, design="~ day")
+    with pytest.raises(ValueError, match="must be finite"):
+        fit(wrap([[1e155], [2e155], [3e155]]))
+    with pytest.raises(ValueError, match="Every value in X is missing"):
+        fit(wrap([[np.nan], [np.nan]]))

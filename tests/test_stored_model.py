@@ -5,7 +5,8 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pytest
-from support import assert_residuals, dense, layer, refused, reloaded
+from scipy import sparse
+from support import assert_residuals, dense, layer, pearson, refused, reloaded
 
 import scpearson as scp
 
@@ -125,3 +126,37 @@ def test_files_of_earlier_versions_open(path):
     np.testing.assert_array_equal(result.df, stored.var["pearson_residuals_df"])
     if "pca" in stored.uns:
         assert_residuals(scp.tl.project(stored, stored, out=True), stored.obsm["X_pca"], 1e-4)
+
+
+@pytest.mark.parametrize("source", ["obsm", "coo"])
+def test_supplied_means_follow_their_genes(adata, source):
+    mu = adata.obsm["mu"] = np.random.default_rng(0).uniform(1, 5, adata.shape)
+    mean = "obsm.mu" if source == "obsm" else sparse.coo_matrix(mu)
+    scp.pp.pearson_residuals(adata, mean=mean, phi=0.1, rank=0)
+    assert_residuals(layer(adata[:, ::-2]), pearson(dense(adata.X), mu, 0.1)[:, ::-2])
+    del adata.layers["nb_mean"]
+    with refused(adata, "Supply it again"):
+        layer(adata)
+
+
+def test_a_supplied_model_keeps_its_mask(adata):
+    mask = np.arange(adata.n_vars) > 0
+    scp.pp.pearson_residuals(adata, mean=np.where(mask, 2, np.nan), phi=0.1, rank=0, mask=mask)
+    assert_residuals(layer(adata), adata.layers["pearson_residuals"], 1e-6)
+    assert scp.get.residuals(adata).columns.equals(adata.var_names[mask])
+    with refused(adata, "outside the `mask`"):
+        scp.get.residuals(adata, ["gene_0", "gene_1"])
+
+
+def test_the_counts_and_the_layer_of_a_model_stay_true(adata):
+    adata.layers["counts"] = adata.X.copy()
+    scp.pp.fit_nb(adata, use="counts")
+    with refused(adata, "would overwrite"):
+        scp.tl.residual_variance(adata, residuals_out="counts")
+    scp.pp.pearson_residuals(adata)
+    scp.pp.pearson_residuals(adata, out="var.pearson_residuals")
+    with refused(adata, "Delete that layer"):
+        scp.pp.pearson_residuals(adata, out="var.pearson_residuals", clip=1)
+    adata.var["nb_phi"] = -1.0
+    with refused(adata, "have been changed"):
+        layer(adata)

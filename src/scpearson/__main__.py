@@ -14,6 +14,8 @@ from ._stats.methods import METHODS
 def _summarise(options: argparse.Namespace) -> None:
     if options.output and options.output.exists():
         raise ValueError(f"{options.output} exists. Choose another name for --output.")
+    if options.file and not options.file.is_file():
+        raise ValueError(f"There is no file {options.file}.")
     if options.file:
         adata = anndata.read_h5ad(options.file)
     else:
@@ -49,7 +51,8 @@ def main() -> None:
     try:
         _summarise(parser.parse_args())
     except (KeyError, MemoryError, OSError, TypeError, ValueError) as error:
-        sys.exit(f"scpearson: {error}")
+        message = str(error).replace("allow_fractional=True", "--allow-fractional")
+        sys.exit("scpearson: " + message.replace("`use=`", "--use").replace("use=", "--use "))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from ._anndata import arguments
 from ._anndata.guards import public
 from ._anndata.reuse import open_fitted
 from ._blocks.passes import storing
-from ._stats.model import Status
 from ._stats.residuals import deviance_block, means_block, pearson_block, response_block
 
 __all__ = ["fitted_means", "residuals"]
@@ -31,11 +30,7 @@ def _fetch(
     wanted, dtype = arguments.read_genes(adata, genes), arguments.float_dtype(dtype)
     arguments.require_room_for_layer((adata.n_obs, len(wanted)), dtype, "Ask for fewer `genes`.")
     fitted = open_fitted(adata, use, n_jobs, reuse_model=True)
-    if (unfitted := fitted.model.status[0, wanted] == Status.not_fitted).any():
-        name = adata.var_names[wanted[unfitted][0]]
-        raise ValueError(
-            f"{name!r} was outside the `mask` of the supplied model. Ask for genes within it."
-        )
+    wanted = fitted.covered(wanted, adata.var_names, strict=genes is not None)
     order, distinct = pd.factorize(wanted)
     counts, model, _ = fitted.select(distinct)
     values = counts.run(
@@ -65,7 +60,7 @@ def residuals(
     genes
         A name, several names or a boolean mask. All genes by default.
     kind
-        ``"pearson"`` equals the layer, with the model's clip and floor. ``"deviance"`` (the signed
+        ``"pearson"`` has the model's clip and floor, as the layer does. ``"deviance"`` (the signed
         root of the unit deviance) and ``"response"`` (y − μ) have neither.
     clip
         For ``"pearson"``: limit residuals to ±clip, in place of the model's clip.

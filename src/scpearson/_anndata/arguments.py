@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from .._blocks.matrices import Matrix, open_matrix
 from .._blocks.resources import require_memory
@@ -134,6 +135,11 @@ def read_labels(adata: AnnData, value: Any, argument: str) -> Labels:
     series = vector(adata, value, argument, "obs")
     require_complete(series)
     codes, names = pd.factorize(series, sort=True)
+    if len(names) == adata.n_obs > 2:
+        raise ValueError(
+            f"{series.name} differs for every cell, so each would be fitted alone. `{argument}` "
+            "needs a column that labels samples or batches."
+        )
     return Labels(
         codes.astype(np.int32), [str(name) for name in names], describe(value, series.name)
     )
@@ -182,9 +188,11 @@ def read_genes(adata: AnnData, genes: Any) -> Array:
     """The positions of genes given by name or as a mask. A repeated name gives all its genes."""
     if genes is None:
         return np.arange(adata.n_vars)
-    names = pd.Index([genes] if isinstance(genes, str) else genes)
+    names = pd.Index(genes if pd.api.types.is_list_like(genes) else [genes])
     if names.inferred_type == "boolean":
         return read_mask(adata, genes)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError("Give genes by name, such as `adata.var_names[:10]`, or as a boolean mask.")
     positions, missing = adata.var_names.get_indexer_non_unique(names)
     if len(missing):
         name = names[missing[0]]
@@ -236,6 +244,8 @@ def read_entries(adata: AnnData, value: Any, argument: str, axis: str) -> Entrie
         value = value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value.to_numpy()
     if np.shape(value) == adata.shape:
         value = np.asarray(value) if isinstance(value, list | tuple) else value
+        if sparse.issparse(value) and value.format not in ("csr", "csc"):  # All a layer can be.
+            value = value.tocsr()
         return Entries(open_matrix(value, str(place or f"`{argument}`")), value, place)
     if np.ndim(value) == 2 and 1 not in np.shape(value):
         raise ValueError(
@@ -250,4 +260,9 @@ def read_matrix(adata: AnnData, use: Any) -> tuple[Matrix, Array | None]:
     matrix = open_matrix(read(adata, place), str(place))
     if place.container != "raw" or adata.raw.var_names.equals(adata.var_names):
         return matrix, None
+    if len(lacking := adata.var_names.difference(adata.raw.var_names)):
+        raise ValueError(
+            f"`adata.raw` lacks {len(lacking):,} genes, such as {lacking[0]!r}. If genes were "
+            "renamed, restore their names, or work on `adata.raw.to_adata()`."
+        )
     return matrix, positions_in(adata.raw.var_names, adata.var_names, "`adata.raw`", "gene")

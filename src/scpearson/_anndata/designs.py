@@ -12,12 +12,13 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._kernels.compilation import Array
-from .._stats.design import Design, require_few_columns
+from .._stats.design import LARGEST_VALUE, Design, require_few_columns
 from .arguments import aligned, require_complete, vector
-from .places import annotations, in_memory, is_place, keys, locate, read, suggest
+from .places import Place, annotations, in_memory, is_place, keys, locate, read, suggest
 
 # Quoted text, a name, or a function's name with its bracket.
 _NAMES = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'|[\w.]+\(?""")
+_QUOTING = "A column name with spaces or signs goes in `backticks`."
 
 
 class PendingDesign(NamedTuple):
@@ -34,7 +35,7 @@ class PendingDesign(NamedTuple):
         matrix = design.matrix
         if not design.columns:
             raise ValueError(f"The design {self.text!r} has no columns. The least is '~ 1'.")
-        if (faulty := matrix.indices[~np.isfinite(matrix.data)]).size:
+        if (faulty := matrix.indices[~(np.abs(matrix.data) <= LARGEST_VALUE)]).size:
             raise ValueError(
                 f"The design's column {design.columns[faulty[0]]!r} is missing or infinite for "
                 f"{np.count_nonzero(faulty == faulty[0]):,} cell(s). Mend it, or drop those cells."
@@ -50,16 +51,24 @@ def _is_factor(column: pd.Series) -> bool:
     return not pd.api.types.is_numeric_dtype(column.infer_objects())
 
 
+def _is_flag(column: pd.Series) -> bool:
+    return pd.api.types.infer_dtype(column) == "boolean"
+
+
 def _plain(frame: pd.DataFrame, rows: Array) -> pd.DataFrame:
     """Complete columns of floats, booleans and categories that all occur."""
     columns = {}
     for name, column in frame.reset_index(drop=True).iloc[rows].items():
         require_complete(column.rename(f"The design's column {name!r}"))
+        if column.dtype.kind in "mM":
+            raise ValueError(
+                f"The design's column {name!r} holds times. Convert it to numbers for a trend, or "
+                "with `.astype(str)` for a factor."
+            )
         if _is_factor(column):
             columns[name] = column.astype("category").cat.remove_unused_categories().array
         else:
-            is_flag = pd.api.types.is_bool_dtype(column.infer_objects())
-            columns[name] = column.to_numpy(bool if is_flag else np.float64)
+            columns[name] = column.to_numpy(bool if _is_flag(column) else np.float64)
     return pd.DataFrame(columns, index=pd.RangeIndex(len(rows)))
 
 
@@ -87,19 +96,22 @@ def _formula(adata: AnnData, text: str) -> PendingDesign:
     try:
         formula = Formula(quoted)
     except (FormulaicError, SyntaxError) as error:
-        raise ValueError(
-            f"Cannot read the design {text!r}. Put column names with spaces in `backticks`. {error}"
-        ) from None
+        reason = str(error).splitlines()[0]  # The rest is coloured for a terminal.
+        raise ValueError(f"Cannot read the design {text!r}: {reason} {_QUOTING}") from None
     if not isinstance(formula, SimpleFormula):
         raise ValueError(f"A design is one right-hand side, such as '~ batch', not {text!r}.")
     for term in formula:
         for factor in term.factors:
-            if factor.eval_method.value == "lookup" and factor.expr not in known:
+            if factor.eval_method.value != "lookup":
+                continue
+            if factor.expr not in known:
                 raise KeyError(
                     f"The design {text!r} names {factor.expr!r}, which is not in `adata.obs`. "
-                    f"{suggest(factor.expr, known)}"
+                    f"{suggest(factor.expr, known)} {_QUOTING}"
                 )
-    named = {name.strip("`") for name in _NAMES.findall(quoted)}
+            if _is_flag(read(adata, Place("obs", factor.expr))):  # as in R
+                factor.kind = factor.Kind.CATEGORICAL
+    named = {name.strip("`\"'") for name in _NAMES.findall(quoted)}
     named |= {name.partition(".")[0] for name in _NAMES.findall(quoted)}  # as in age.round()
     frame = annotations(adata, "obs")[[name for name in known if name in named]]
     n_levels = {name: column.nunique() for name, column in frame.items() if _is_factor(column)}
@@ -148,8 +160,8 @@ def read_design(adata: AnnData, value: Any, argument: str = "design") -> Pending
     matrix = matrix[:, None] if matrix.ndim == 1 else matrix
     if matrix.ndim != 2 or matrix.shape[0] != adata.n_obs or matrix.dtype.kind not in "biuf":
         raise ValueError(
-            f"`{argument}` must be a formula, or numbers with one row per cell ({adata.n_obs:,}), "
-            f"but it has shape {matrix.shape} and dtype {matrix.dtype}."
+            f"`{argument}` must be a formula such as '~ batch + age', or numbers with one row per "
+            f"cell ({adata.n_obs:,}), but it has shape {np.shape(value)} and dtype {matrix.dtype}."
         )
     require_few_columns(matrix.shape[1])
     return PendingDesign(text, lambda rows: Design.of(matrix[rows]))

@@ -89,7 +89,7 @@ def locate(adata: AnnData, value: Any, argument: str, containers: tuple[str, ...
 
 
 def read(adata: AnnData, place: Place) -> Any:
-    if not place.key:
+    if place.container in ("X", "raw"):
         holder = adata if place.container == "X" else adata.raw
         if holder is None or (matrix := holder.X) is None:
             hint = suggest("", keys(adata, "layers"))
@@ -129,6 +129,7 @@ def destination(
         raise ValueError(
             f"`{argument}`: scpearson uses the name {place.key!r} itself. Choose another."
         )
+    protect(place, argument, [adata.uns.get("nb", {}).get("use")])
     return place
 
 

@@ -11,7 +11,7 @@ from .._blocks.matrices import Matrix, open_matrix
 from .._blocks.resources import count_threads
 from .._kernels.compilation import Array
 from .._stats.counts import Counts
-from .._stats.model import Model
+from .._stats.model import Model, Status
 from .arguments import Entries, numbers, read_entries, read_matrix
 from .places import Place, read
 from .schema import REFIT, load_model, load_settings
@@ -29,6 +29,16 @@ class Fitted(NamedTuple):
 
     def select(self, genes: Array) -> "Fitted":
         return Fitted(self.counts.select(genes), self.model.select(genes), self.settings)
+
+    def covered(self, genes: Array, names: pd.Index, *, strict: bool) -> Array:
+        """Without the genes outside the mask of a supplied model. If `strict`, those are errors."""
+        outside = self.model.status[0, genes] == Status.not_fitted
+        if outside.all() or (strict and outside.any()):
+            raise ValueError(
+                f"{names[genes[outside][0]]!r} was outside the `mask` of the supplied model. Ask "
+                "for genes within it."
+            )
+        return genes[~outside]
 
     @property
     def inputs(self) -> list[str]:
@@ -77,9 +87,15 @@ def open_fitted(adata: AnnData, use: Any, n_jobs: int | None, *, reuse_model: bo
     model = load_model(adata, settings)
     matrix, columns = read_matrix(adata, settings["use"] if use is None else use)
     places = [settings[key] for key in ("mean", "entry_dispersion") if key in settings]
-    companions = tuple(
-        mean_matrix(adata, read_entries(adata, each, "mean", "var")) for each in places
-    )
+    try:
+        companions = tuple(
+            mean_matrix(adata, read_entries(adata, each, "mean", "var")) for each in places
+        )
+    except KeyError:
+        raise ValueError(
+            f"The stored model was supplied in {' and '.join(places)}, and that is gone. Supply it "
+            "again, or fit one with `scp.pp.fit_nb`."
+        ) from None
     counts = Counts.of(
         matrix,
         count_threads(n_jobs),

@@ -216,5 +216,5 @@ def load_model(adata: AnnData, settings: dict[str, Any]) -> Model:
         phi_raw=per_gene("phi_raw"),
     )
     if not model.is_consistent:
-        raise ValueError(f"The pieces of the stored model do not fit together. {REFIT}")
+        raise ValueError(f"The `nb_*` entries of the stored model have been changed. {REFIT}")
     return model

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from .._blocks.summary import Summary
@@ -24,6 +25,7 @@ class Supply:
     fitted: Fitted
     design: PendingDesign | None
     extras: dict[Place, Any]  # what must be stored because it was not given as a place
+    sources: dict[str, str]  # where the caller had the parameters
 
     def as_fit(self, found: Supplied, genes: Array, summary: Summary) -> Fit:
         """The model of all genes, given what a pass has `found` out about some."""
@@ -33,6 +35,12 @@ class Supply:
         model = replace(model, size=found.size, design=found.design, status=status)
         totals = summary["cell totals"], summary["gene totals"][0, counts.columns]
         return Fit(model, settings, *totals, counts.matrix.shape[1], self.extras)
+
+
+def _source(given: Any, found: Entries | pd.Series) -> str:
+    if np.isscalar(given) and not is_place(given):
+        return str(given)
+    return arguments.describe(given, found.place if isinstance(found, Entries) else found.name)
 
 
 def read_supply(
@@ -60,7 +68,9 @@ def read_supply(
     extras: dict[Place, Any] = {}
 
     def keep(entries: Entries, name: str) -> str:
-        place = entries.place or Place("layers", name)
+        # Only layers and X follow the genes when those are reordered or dropped.
+        follows = entries.place is not None and entries.place.container != "obsm"
+        place = entries.place if follows else Place("layers", name)
         if place == ("layers", name):
             extras[place] = entries.value
         return str(place)
@@ -80,11 +90,7 @@ def read_supply(
         settings[kind] = settings["entry_dispersion"] = keep(values, "nb_dispersion")
         gene_phi = np.full(adata.n_vars, np.nan)
     else:
-        settings[kind] = (
-            str(dispersion)
-            if np.isscalar(dispersion) and not is_place(dispersion)
-            else arguments.describe(dispersion, values.name)
-        )
+        settings[kind] = _source(dispersion, values)
         gene_phi = arguments.gene_dispersions(adata, kind, dispersion, genes)
     model = Supplied(
         size=np.ones(adata.n_obs),
@@ -107,6 +113,6 @@ def read_supply(
         "design": "" if pending is None else pending.text,
         **settings,
     }
-    return Supply(
-        Fitted(replace(counts, companions=tuple(companions)), model, described), pending, extras
-    )
+    sources = {"mean": _source(mean, means), kind: _source(dispersion, values)}
+    counts = replace(counts, companions=tuple(companions))
+    return Supply(Fitted(counts, model, described), pending, extras, sources)

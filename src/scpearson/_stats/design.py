@@ -17,6 +17,7 @@ from .._kernels.least_squares import Grouped
 from .._kernels.sparse import SparseRows
 
 MAX_COLUMNS = 1000
+LARGEST_VALUE = 1e100  # Beyond this a sum of squares may overflow, so it counts as infinite.
 _MAX_DISCRETE_VALUES = 16
 
 

@@ -13,7 +13,7 @@ from .._blocks.resources import serial_blas
 from .._blocks.summary import Summary
 from .._kernels import products
 from .._kernels.compilation import Array
-from .design import Design, LeastSquares
+from .design import LARGEST_VALUE, Design, LeastSquares
 from .residuals import Layout
 
 # Σy² − ‖Qᵀy‖² keeps about ten digits while it is above this share of Σy².
@@ -97,7 +97,8 @@ def _fit_apart(
     weights: Array | None = None,
 ) -> LinearFit:
     """On all the cells of a few genes, each with its own pattern of weights."""
-    faults = [(np.isinf(values), "Values must be finite, with NaN for a missing one")]
+    rule = f"Values must be finite (within ±{LARGEST_VALUE:g}), with NaN for a missing one"
+    faults = [(np.abs(values) > LARGEST_VALUE, rule)]
     if weights is not None:
         faults.append(((weights < 0) | np.isinf(weights), BAD_WEIGHT))
     for (marked, rule), (place, columns) in zip(faults, places, strict=True):

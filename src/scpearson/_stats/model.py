@@ -147,7 +147,7 @@ class Regression(Model):
                 or self.absent is None
                 or self.levels.shape[1] == self.absent.shape[1]
             )
-            and np.isfinite(self.size).all()
+            and all(np.isfinite(each).all() and each.min() >= 0 for each in (self.size, self.phi))
         )
 
     @cached_property

@@ -9,7 +9,7 @@ from .._anndata import arguments, places
 from .._anndata.guards import public
 from .._anndata.places import Place
 from .._anndata.reuse import open_fitted
-from .._anndata.schema import collapsed
+from .._anndata.schema import collapsed, read_record
 from .._anndata.supplying import read_supply
 from .._blocks.passes import choose_lazy
 from .._stats import residuals
@@ -35,6 +35,17 @@ class ResidualsResult(NamedTuple):
     """The degrees of freedom of each gene."""
     mean: pd.Series
     """Each gene's mean residual."""
+
+
+def _refuse_stale_layer(adata: AnnData, key: str, record: dict[str, Any]) -> None:
+    earlier = read_record(adata.uns.get(key, {})) if key in adata.layers else {}
+    if "clipped_fraction" in earlier and not all(
+        np.array_equal(earlier[name], record[name]) for name in ("fit_id", "clip")
+    ):
+        raise ValueError(
+            f"`layers[{key!r}]` holds the residuals of another fit or clip, and would no longer "
+            "match its variances. Delete that layer, or give `out` another name."
+        )
 
 
 @public
@@ -128,6 +139,7 @@ def pearson_residuals(
         )
     else:
         fitted = open_fitted(adata, use, n_jobs, reuse_model=reuse_model)
+        genes = fitted.covered(genes, adata.var_names, strict=False)
     counts, model, settings = fitted.select(genes)
 
     target = Place("layers")
@@ -156,9 +168,9 @@ def pearson_residuals(
     if supply is not None:
         assert isinstance(model, Supplied)
         fit = supply.as_fit(model, genes, found.summary)
-        settings, changes = fit.record, {} if out else fit.changes()
+        settings, changes = fit.record | supply.sources, {} if out else fit.changes()
     copied = "method", "mean", "phi", "theta", "design", "fit_id"
-    changes[Place("uns", target.key)] = {
+    record = changes[Place("uns", target.key)] = {
         **{key: settings[key] for key in copied if key in settings},
         "use": counts.matrix.place,
         "rank": full_rank,
@@ -168,6 +180,8 @@ def pearson_residuals(
         "variance_floor": collapsed(model.floor),
         "version": __version__,
     }
+    if not wants_layer:
+        _refuse_stale_layer(adata, target.key, record)
     changes |= places.columns(table, f"{target.key}_")
     places.write(adata, {**changes, target: found.layer} if wants_layer else changes)
     return None

@@ -162,6 +162,8 @@ def residual_variance(
         statistics["moderated_variance"], record["prior_df"], record["prior_variance"] = (
             moderate_variances(variance, freedom)
         )
+    if not fit.n_observed.any():
+        raise ValueError(f"Every value in {response.values.place} is missing, or has no weight.")
     if not freedom.any():
         warnings.warn(
             f"The design is saturated: with rank {shared.rank} it leaves no gene any degrees of "
