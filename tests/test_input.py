@@ -254,7 +254,7 @@ def test_oversized_jobs_are_refused_at_once():
         scp.pp.pca(huge, n_comps=200_000)
     with pytest.raises(MemoryError, match="labels samples, not cells"):
         scp.pp.fit_nb(huge, split_by=np.arange(huge.n_obs) // 2)
-    with pytest.raises(ValueError, match="differs for every cell"):
+    with pytest.raises(ValueError, match="labels samples or batches"):
         scp.pp.fit_nb(huge, split_by="barcode")
     with pytest.raises(ValueError, match="1,000,000 columns, and the limit is 1,000"):
         scp.tl.residual_variance(huge, design="~ barcode")

@@ -168,3 +168,10 @@ def test_recipe_refuses(adata):
     adata.X = dense(adata.X) * 0
     with refused(adata, "nothing to fit"):
         scp.pp.recipe(adata)
+
+
+def test_seurat_warns_when_a_small_batch_costs_most_genes(adata):
+    with pytest.warns(UserWarning, match="5 cells of every batch"):
+        scp.pp.recipe(adata, flavor="seurat", batch=np.arange(adata.n_obs) < 14, n_comps=3)
+    detected = (dense(adata.X)[:14] > 0).sum(axis=0)
+    np.testing.assert_array_equal(adata.var["pca_center"].notna(), detected >= 5)

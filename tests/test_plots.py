@@ -68,7 +68,9 @@ def test_residuals_of_a_count_model(adata, design):
     np.testing.assert_allclose(points(scp.pl.residuals(adata, "gene_9"), ""), expected)
     drawn = points(scp.pl.residuals(adata, "gene_9", against="age"), "")
     np.testing.assert_allclose(drawn[:, 0], adata.obs["age"][active])
-    assert len(points(scp.pl.gene_fit(adata, "gene_9"), "counts")) == active.sum()
+    labels = scp.pl.gene_fit(adata, "gene_9").get_legend_handles_labels()[1]
+    curves = {"baseline", "group[T.group_1]", "group[T.group_2]"}
+    assert set(labels) - {"95% band"} == ({"counts", "fitted mean"} if "age" in design else curves)
 
 
 def test_residuals_of_a_linear_model(adata):

@@ -73,3 +73,12 @@ def test_stale_axes_are_refused(adata, reference):
         change(changed)
         with refused(adata, match):
             scp.tl.project(adata, changed)
+
+
+def test_a_query_cut_down_to_the_selected_genes_is_noticed(adata):
+    scp.pp.recipe(adata, n_top_genes=10, n_comps=3)
+    query = adata[:, adata.var["highly_variable"]].copy()
+    with pytest.warns(UserWarning, match="depths are too low"):
+        scp.tl.project(query, adata)
+    scores = scp.tl.project(query, adata, size_factors="nb_total", out=True)
+    np.testing.assert_allclose(scores, adata.obsm["X_pca"], atol=1e-4)

@@ -135,10 +135,10 @@ def read_labels(adata: AnnData, value: Any, argument: str) -> Labels:
     series = vector(adata, value, argument, "obs")
     require_complete(series)
     codes, names = pd.factorize(series, sort=True)
-    if len(names) == adata.n_obs > 2:
+    if len(names) > max(adata.n_obs / 2, 10):
         raise ValueError(
-            f"{series.name} differs for every cell, so each would be fitted alone. `{argument}` "
-            "needs a column that labels samples or batches."
+            f"{series.name} has {len(names):,} values among {adata.n_obs:,} cells, and each would "
+            f"get a model of its own. `{argument}` needs a column that labels samples or batches."
         )
     return Labels(
         codes.astype(np.int32), [str(name) for name in names], describe(value, series.name)

@@ -12,6 +12,7 @@ from scipy import stats
 from .._anndata import arguments
 from .._anndata.guards import public
 from .._anndata.reuse import open_fitted
+from .._anndata.schema import load_settings
 from .._blocks.parts import Block, as_dense, take
 from .._blocks.passes import run, storing
 from .._blocks.resources import count_threads
@@ -20,10 +21,12 @@ from .._stats.model import Model, means_of
 from .._stats.residuals import pearson_block
 from ._style import BLUE, GREY, ORANGE, dots, legend, new_axes
 
-_MAX_CURVES = 12
+_MAX_CURVES = 10
 
 
 def _one_gene(adata: AnnData, gene: str) -> Array:
+    if not isinstance(gene, str):
+        raise TypeError(f"This plot takes the name of one gene, not a {type(gene).__name__}.")
     genes = arguments.read_genes(adata, [gene])
     if len(genes) > 1:
         raise ValueError(
@@ -76,6 +79,18 @@ def _quantile(probability: float, cells: pd.DataFrame) -> Array:
     return stats.nbinom.ppf(probability, theta, theta / (theta + cells["fitted"].to_numpy()))
 
 
+def _stratum_name(adata: AnnData, model: Model, cell: int) -> str:
+    """The cell's split, and the columns of the design that it has."""
+    splits = load_settings(adata)["splits"]
+    names = [str(splits[model.split[cell]])] if len(splits) else []
+    if model.design is not None:
+        row = model.design.matrix[[cell]]
+        for column, value in zip(row.indices, row.data, strict=True):
+            if (name := model.design.columns[column]) != "Intercept":
+                names.append(name if value == 1 else f"{name} = {value:g}")
+    return ", ".join(names) or "baseline"
+
+
 @public
 def gene_fit(
     adata: AnnData, gene: str, *, level: float = 0.95, use: Any = None, ax: Axes | None = None
@@ -109,26 +124,32 @@ def gene_fit(
     table, model = _count_model(adata, gene, use)
     ax = new_axes(ax, "Size factor (depth)", "Count", gene)
     ax.set_xscale("log")
-    dots(ax, table["size"], table["count"], GREY, label="counts")
     has_curves = (
         model.strata is not None
         and len(model.strata.split) <= _MAX_CURVES
         and len(table) > 3 * len(model.strata.split)
     )
     strata = model.strata.code[table.index] if model.strata and has_curves else np.zeros(len(table))
-    for number, (_, cells) in enumerate(table.groupby(strata)):
+    groups = table.groupby(strata)
+    for number, (_, cells) in enumerate(groups):
+        color, name = BLUE, "fitted mean"
+        if groups.ngroups > 1:
+            color, name = f"C{number}", _stratum_name(adata, model, cells.index[0])
+            dots(ax, cells["size"], cells["count"], color, len(table))
+        else:
+            dots(ax, cells["size"], cells["count"], GREY, label="counts")
         # A thousand cells, spread over the depths, are enough to draw with.
         cells = cells.sort_values("size").iloc[
             np.unique(np.linspace(0, len(cells) - 1, 1000).astype(int))
         ]
         band = cells["size"], _quantile(tail, cells), _quantile(1 - tail, cells)
-        mean_label, band_label = ("fitted mean", f"{level:.0%} band") if number == 0 else ("", "")
+        band_label = f"{level:.0%} band" if number == 0 else ""
         if has_curves:
-            ax.fill_between(*band, color=BLUE, alpha=0.2, linewidth=0, label=band_label)
-            ax.plot(cells["size"], cells["fitted"], color=BLUE, label=mean_label)
+            ax.fill_between(*band, color=color, alpha=0.2, linewidth=0, label=band_label)
+            ax.plot(cells["size"], cells["fitted"], color=color, label=name)
         else:
             ax.vlines(*band, color=BLUE, alpha=0.25, label=band_label, zorder=0)
-            dots(ax, cells["size"], cells["fitted"], BLUE, label=mean_label, marker="D")
+            dots(ax, cells["size"], cells["fitted"], BLUE, label=name, marker="D")
     legend(ax)
     return ax
 

@@ -17,6 +17,7 @@ def _name_points(ax: Axes, x: Array, y: Array, names: list[str]) -> None:
     """Stack the names beside the plot's highest points, so that none hides another."""
     ax.autoscale_view()
     places = (ax.transScale + ax.transLimits).transform(np.column_stack([x, y]))
+    ax.scatter(x, y, s=14, facecolors="none", edgecolors="black", linewidths=0.5)
     taken: list[tuple[float, float, float]] = []
     for name, point, (left, height) in zip(names, zip(x, y, strict=True), places, strict=True):
         width = 0.016 * len(name)
@@ -24,7 +25,7 @@ def _name_points(ax: Axes, x: Array, y: Array, names: list[str]) -> None:
         while any(left < b and a < left + width and abs(height - h) < 0.035 for a, b, h in taken):
             height -= 0.01
         taken.append((left, left + width, height))
-        line = {"arrowstyle": "-", "linewidth": 0.4, "color": GREY, "shrinkA": 0, "shrinkB": 1}
+        line = {"arrowstyle": "-", "linewidth": 0.4, "color": "black", "shrinkA": 0, "shrinkB": 1}
         ax.annotate(
             name,
             point,
@@ -73,7 +74,8 @@ def residual_variance(adata: AnnData, *, n_labels: int = 10, ax: Axes | None = N
         mean = None
     if mean is None:
         raise ValueError(
-            "There are no residual variances to plot. Run `scp.pp.highly_variable_genes` first."
+            "There are no variances of Pearson residuals to plot. "
+            "Run `scp.pp.highly_variable_genes` first."
         )
     shown = (mean > 0) & (variance > 0)
     ax = new_axes(ax, "Mean count", "Residual variance")

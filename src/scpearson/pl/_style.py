@@ -25,6 +25,8 @@ def dots(ax: Axes, x: Any, y: Any, color: str, n_total: int = 0, **keywords: Any
 
 
 def legend(ax: Axes) -> None:
-    for handle in ax.legend(frameon=False, fontsize="small", loc="best").legend_handles:
+    box = ax.legend(frameon=False, fontsize="small", loc="best")
+    plt.setp(box.get_texts(), parse_math=False)
+    for handle in box.legend_handles:
         if hasattr(handle, "set_sizes"):
             handle.set_sizes([25])  # type: ignore[union-attr]

@@ -21,8 +21,8 @@ def _refuse_ignored(method: str, given: dict[str, Any]) -> None:
                 repr(name) for name, each in METHODS.items() if keyword in each.keywords
             )
             raise ValueError(
-                f"method={method!r} does not use `{keyword}`; {takers} does. Of "
-                f"{', '.join(given)}, it takes {' or '.join(allowed) or 'none'}."
+                f"method={method!r} does not use `{keyword}`; {takers} does. "
+                f"The options of {method!r} are: {', '.join(allowed) or 'none'}."
             )
 
 

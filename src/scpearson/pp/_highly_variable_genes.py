@@ -92,8 +92,8 @@ def highly_variable_genes(
     adata
         With a model from :func:`fit_nb`.
     n_top_genes
-        The most genes to select, or ``None`` for no limit. Genes without information (see
-        ``var["nb_status"]``) are never selected.
+        The most genes to select, or ``None`` for no limit. Genes without information, such as
+        those that are all zero, are never selected.
     min_residual_variance
         Select only genes with at least this ``residual_variances``.
     batch

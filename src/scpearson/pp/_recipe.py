@@ -1,3 +1,4 @@
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -41,6 +42,18 @@ _FLAVORS = {
 }
 
 
+def _modelled_everywhere(selected: Array, status: Array) -> Array:
+    used = selected & (status < Status.few_cells).all(axis=0)
+    if 0 < used.sum() < 0.8 * selected.sum():
+        warnings.warn(
+            f"As in Seurat, the PCA uses only genes seen in 5 cells of every batch: {used.sum():,} "
+            f"of the {selected.sum():,} selected. Merge or drop small batches, or use the default "
+            "flavor.",
+            stacklevel=4,
+        )
+    return used
+
+
 @public
 def recipe(
     adata: AnnData,
@@ -75,7 +88,8 @@ def recipe(
         Where the raw counts are: ``"X"``, ``"layers.counts"`` or ``"raw"``.
     batch
         An obs column. Genes are selected within batches. ``"seurat"`` also fits and centres each
-        batch on its own. The others embed under one joint model, which keeps batch differences.
+        batch on its own, and embeds only the selected genes that are seen in 5 cells of every
+        batch. The others embed under one joint model, which keeps batch differences.
     size_factors
         An obs column or an array. By default each cell's total count.
     theta
@@ -130,7 +144,7 @@ def recipe(
 
     if rules.embeds_by_batch:
         design = design.within(labels.codes)
-        used = used & (model.status[n_cells > 0] < Status.few_cells).all(axis=0)
+        used = _modelled_everywhere(used, model.status[n_cells > 0])
     elif batch is not None:
         problem = problem.pooled()
         model = solve_problem(problem, rules.method, None)

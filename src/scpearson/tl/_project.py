@@ -18,6 +18,8 @@ from .._stats.model import Regression, block_totals
 from .._stats.pca import score_cells
 from .._stats.survey import take_survey
 
+_MOST_LACKING_COUNTS = 0.25
+
 
 def _depth_only_model(reference: AnnData, settings: dict[str, Any]) -> Regression:
     """The reference's model, reduced to a rate per gene."""
@@ -33,6 +35,18 @@ def _depth_only_model(reference: AnnData, settings: dict[str, Any]) -> Regressio
         "New cells can only be placed under a joint model of depth alone: not one with `split_by`, "
         "a design or supplied means. Fit the reference again without those, and rerun its PCA."
     )
+
+
+def _warn_if_shallower(query: AnnData, reference: AnnData) -> None:
+    """A query that was cut down to selected genes has totals on another scale."""
+    totals = places.read(reference, Place("var", "nb_total")).to_numpy()
+    share = totals[~reference.var_names.isin(query.var_names)].sum() / totals.sum()
+    if share > _MOST_LACKING_COUNTS:
+        warnings.warn(
+            f"The query lacks genes that hold {share:.0%} of the reference's counts, so its depths "
+            "are too low. Keep all its genes, or pass its full totals as `size_factors`.",
+            stacklevel=4,
+        )
 
 
 def _match(query: AnnData, reference: AnnData, genes: Array) -> Array:
@@ -127,6 +141,8 @@ def project(
                 "`max_missing`."
             )
         warnings.warn(f"{shortfall} They count 0.", stacklevel=3)
+    if size is None and not settings["size_factors"]:
+        _warn_if_shallower(query, reference)
 
     counts = open_counts(query, use, allow_fractional or bool(settings["allow_fractional"]), n_jobs)
     shared = counts.select(positions[found])
