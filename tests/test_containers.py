@@ -17,7 +17,7 @@ from scipy import sparse
 from support import METHODS, analytic_means, assert_residuals, dense, example, refused, save
 
 import scpearson as scp
-from scpearson._blocks import matrices
+from scpearson._blocks import files, matrices
 
 UNEVEN = (1, 0, 100, 3, 136)
 
@@ -123,8 +123,8 @@ def assert_same(actual, expected):
 
 
 def digests(folder):
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return [hashlib.md5(path.read_bytes()).digest() for path in files]
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return [hashlib.md5(path.read_bytes()).digest() for path in paths]
 
 
 @pytest.mark.parametrize("work", WORK)
@@ -169,6 +169,31 @@ def test_lazy_layer_notices_changed_counts(adata):
         adata.layers["pearson_residuals"].compute()
 
 
+@pytest.mark.parametrize("work", ["supplied", "linear"])
+def test_lazy_layer_notices_other_changed_input(work):
+    adata = with_means()
+    if work == "linear":
+        adata.layers["mu"][3, 0] = np.nan
+        scp.tl.residual_variance(adata, use="mu", residuals_out="e", lazy=True)
+    else:
+        scp.pp.pearson_residuals(adata, mean="mu", phi=0, rank=0, out="e", lazy=True)
+    adata.layers["e"].compute()
+    adata.layers["mu"][3, 3] += 1
+    with pytest.raises(ValueError, match=r"layers\.mu have changed"):
+        adata.layers["e"].compute()
+
+
+def test_another_file_at_the_same_path_is_never_read(adata, tmp_path):
+    expected = scp.pp.pearson_residuals(adata, mean=2, phi=0, rank=0, out=True).residuals
+    opened = backed(save(adata, tmp_path / "a.h5ad"))
+    save(adata[::-1].copy(), tmp_path / "b.h5ad").replace(tmp_path / "a.h5ad")
+    lazy = scp.pp.pearson_residuals(opened, mean=2, phi=0, rank=0, out=True).residuals
+    assert_same([lazy], [expected])
+    opened.file.close()
+    with pytest.raises(OSError, match="no longer the file"):
+        lazy.compute()
+
+
 def test_backed_csc_is_refused(adata, tmp_path):
     adata = from_file("a.h5ad", backed, sparse.csc_matrix)(adata, tmp_path)
     with pytest.raises(ValueError, match=r"tocsr\(\)"):
@@ -187,14 +212,14 @@ def test_bad_count_in_a_dask_array(tmp_path):
 @pytest.mark.parametrize(("flavor", "passes"), [("recommended", 4), ("scanpy", 4), ("seurat", 5)])
 def test_recipe_reads_the_counts_a_few_times(tmp_path, monkeypatch, flavor, passes, batch):
     adata, entries = backed(save(example(1200), tmp_path / "a.h5ad")), []
-    read = matrices._FileArray.__getitem__
+    read = files.FileArray.__getitem__
 
     def counting(array, rows):
         if array.name == "/X/data":
             entries.append(rows.stop - rows.start)
         return read(array, rows)
 
-    monkeypatch.setattr(matrices._FileArray, "__getitem__", counting)
+    monkeypatch.setattr(files.FileArray, "__getitem__", counting)
     scp.pp.recipe(adata, flavor=flavor, batch=batch, n_top_genes=50)
     assert 0 < sum(entries) <= passes * example(1200).X.nnz
 
@@ -252,7 +277,10 @@ def test_cluster_with_a_dying_worker(tmp_path, monkeypatch):
     jobs = [WORK[name] for name in ("recipes", "split glm", "supplied", "linear")]
     expected = [work(with_means()) for work in jobs]
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster):
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
         for name in ("lazy h5ad", "backed"):
             (tmp_path / name).mkdir()
             with get_task_stream() as stream:
@@ -261,6 +289,12 @@ def test_cluster_with_a_dying_worker(tmp_path, monkeypatch):
                 )
             assert len({task["worker"] for task in stream.data}) == 2
             assert_same(supplied_model(on_disk), expected[2])
+        paths = [tmp_path / "backed" / "a.h5ad"] * 2
+        in_tasks = client.map(lambda path: embed(backed(path)), paths, pure=False)
+        assert_same([task.result(100) for task in in_tasks], [embed(with_means())] * 2)
+        persisted = CONTAINERS["Dask CSR"](with_means(), None)
+        persisted.X = persisted.X.persist()
+        assert_same(recipes(persisted), expected[0])
         adata, marker = (
             in_chunks((60, -1), sparse.csr_matrix)(with_means(), None),
             tmp_path / "died",

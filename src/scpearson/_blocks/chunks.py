@@ -33,7 +33,7 @@ class DaskMatrix(Matrix):
         self.edges = np.cumsum((0, *source.chunks[0]))
         self.bands = source.to_delayed()
         graph = dict(self.bands[0, 0].dask)
-        self.loaders = [[graph[chunk.key] for chunk in band] for band in self.bands]
+        self.loaders = [[graph.get(chunk.key) for chunk in band] for band in self.bands]
         self.loads_alone = all(
             isinstance(node, Task) and not node.dependencies for node in chain(*self.loaders)
         )
@@ -64,7 +64,7 @@ def _join(place: str, *chunks: Any) -> Matrix:
 class _Unloaded:
     """A band that its task loads when it gets there, so that it is never sent and never waits."""
 
-    def __init__(self, place: str, loaders: list[Task]) -> None:
+    def __init__(self, place: str, loaders: list[Any]) -> None:
         self.place, self.loaders = place, loaders
 
     def load(self) -> Matrix:

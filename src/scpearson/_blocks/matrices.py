@@ -1,16 +1,15 @@
 """Every supported container, behind one method that reads a range of rows."""
 
-import os
 import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
-import h5py
 import numpy as np
 from scipy import sparse
 
 from .._kernels import sparse as kernels
 from .._kernels.compilation import Array
+from .files import portable
 from .parts import Part, float_type, from_scipy, frozen, rows_of_lines, sparse_rows, to_scipy
 
 CSC_ADVICE = (
@@ -61,39 +60,13 @@ class Matrix(ABC):
         return ascending
 
 
-class _FileArray:
-    """An HDF5 dataset that is opened by path for each read, so it survives forks and pickling.
-
-    HDF5 reads on one thread at a time, so this skips all it can: the high-level objects, the
-    zeroing of the result, and the copy through a chunk cache.
-    """
-
-    def __init__(self, dataset: h5py.Dataset) -> None:
-        self.path, self.name = os.path.abspath(dataset.file.filename), dataset.name
-
-    def __getitem__(self, rows: slice) -> Array:
-        uncached = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-        uncached.set_chunk_cache(0, 0, 0)
-        file = h5py.h5f.open(os.fsencode(self.path), h5py.h5f.ACC_RDONLY)
-        dataset = h5py.h5d.open(file, self.name.encode(), uncached)
-        values = np.empty((rows.stop - rows.start, *dataset.shape[1:]), dataset.dtype)
-        stored = dataset.get_space()
-        stored.select_hyperslab((rows.start, 0)[: values.ndim], values.shape)
-        dataset.read(h5py.h5s.create_simple(values.shape), stored, values)
-        return values
-
-
-def _portable(array: Any) -> Any:
-    return _FileArray(array) if isinstance(array, h5py.Dataset) else array
-
-
 class DenseMatrix(Matrix):
     is_sparse = False
 
     def __init__(self, source: Any, place: str) -> None:
         super().__init__(source, place)
         self.in_memory = isinstance(source, np.ndarray)
-        self.array = _portable(source)
+        self.array = portable(source)
 
     def read(self, rows: slice) -> Part:
         values = np.asarray(self.array[rows])
@@ -117,7 +90,7 @@ class RowMajorMatrix(Matrix):
         )
         n_entries = min(indices.shape[0], data.shape[0])
         self.indptr = self._checked_indptr(indptr[:], self.shape[0], n_entries)
-        self.indices, self.data = _portable(indices), _portable(data)
+        self.indices, self.data = portable(indices), portable(data)
 
     def bytes_before(self, rows: slice) -> Array:
         return self.indptr[rows.start : rows.stop + 1] * (4 + self.itemsize)

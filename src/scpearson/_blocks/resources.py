@@ -36,11 +36,18 @@ def count_threads(n_jobs: int | None) -> int:
 
 
 def active_client() -> Any:
-    """The `dask.distributed` client that Dask would compute with, if there is one."""
+    """The `dask.distributed` client that Dask would compute with, if there is one.
+
+    Within a worker's task there is none: waiting there for other tasks could block all workers.
+    """
     if "distributed" not in sys.modules:
         return None
     from dask.base import get_scheduler
+    from distributed import get_worker
 
+    with suppress(ValueError):
+        get_worker()
+        return None
     client = getattr(get_scheduler(), "__self__", None)
     return client if hasattr(client, "gather") else None
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from .._blocks.fingerprints import add_fingerprints, guarded_rows
 from .._blocks.matrices import Matrix
 from .._blocks.parts import Block, as_dense, as_sparse, frozen, take
-from .._blocks.passes import EntryError, Pass, lazy_rows, run
+from .._blocks.passes import EntryError, Pass, run
 from .._blocks.summary import Summary
 from .._kernels import counts as kernels
 from .._kernels.compilation import Array
-from .._kernels.products import add_product
 from .._kernels.sparse import SparseRows
 
 
@@ -27,14 +27,6 @@ def first_entry(rows: SparseRows, marked: Array) -> tuple[int, int, float]:
     entries = np.arange(rows.indptr[index], rows.indptr[index + 1])
     entry = min(entries[marked[entries]], key=lambda each: rows.indices[each])
     return index, int(rows.indices[entry]), float(rows.data[entry])
-
-
-def _fingerprint(counts: SparseRows) -> Array:
-    """A number per cell that changes when a count changes or moves."""
-    weights = np.random.default_rng(0).integers(1, 2**20, (counts.n_columns, 1)).astype(float)
-    prints = np.zeros((len(counts.indptr) - 1, 1))
-    add_product(counts, weights, prints)
-    return prints[:, 0]
 
 
 @dataclass(frozen=True)
@@ -89,17 +81,11 @@ class _Reader:
                 counts, frozen(split[block.rows], np.int32), cell_totals, gene_totals
             )
         if fingerprint:
-            summary.rows("fingerprint", block.rows)[:] = _fingerprint(counts)
+            add_fingerprints(Block(block.rows, (counts, *block.parts[1:])), summary)
         inner(self.narrow(counts, block), summary)
 
-    def make(self, inner: Callable[[Block], Any], fingerprint: Array, block: Block) -> Any:
-        counts = as_sparse(block.parts[0])
-        if not np.allclose(_fingerprint(counts), fingerprint[block.rows], rtol=1e-13, atol=0):
-            raise ValueError(
-                f"The counts in {self.place} have changed since this lazy layer was made. "
-                "Fit the model and make the layer again."
-            )
-        return inner(self.narrow(counts, block))
+    def make(self, inner: Callable[[Block], Any], block: Block) -> Any:
+        return inner(self.narrow(as_sparse(block.parts[0]), block))
 
 
 def _nothing(block: Block, summary: Summary) -> None:
@@ -196,5 +182,4 @@ class Counts:
 
     def lazy(self, make: Callable[[Block], Any], checked: Summary, meta: Any) -> Any:
         """A Dask array of `make(block)` that raises if the counts are no longer those `checked`."""
-        guarded = partial(self._reader.make, make, checked["fingerprint"])
-        return lazy_rows(guarded, self.matrices, meta)
+        return guarded_rows(partial(self._reader.make, make), self.matrices, meta, checked)

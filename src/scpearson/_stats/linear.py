@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._blocks.columns import map_columns
+from .._blocks.fingerprints import add_fingerprints, guarded_rows
 from .._blocks.matrices import Matrix
 from .._blocks.parts import Block, add_cross, as_dense, take, width_of
-from .._blocks.passes import EntryError, Pass, lazy_rows, run, storing
+from .._blocks.passes import EntryError, Pass, run, storing
 from .._blocks.resources import serial_blas
 from .._blocks.summary import Summary
 from .._kernels import products
@@ -170,5 +171,6 @@ def linear_residuals(
     negated = np.ascontiguousarray(-fit.coefficients.T)
     make = partial(_residual_block, design, negated, response.cell_weights, columns, layout)
     if lazy:
-        return lazy_rows(make, matrices, np.empty((0, layout.width), layout.dtype))
+        seen = run(Pass("Reading values", add_fingerprints), matrices, n_threads)
+        return guarded_rows(make, matrices, np.empty((0, layout.width), layout.dtype), seen)
     return run(storing("Writing residuals", make, layout.width), matrices, n_threads)["matrix"]
