@@ -82,7 +82,7 @@ def _table(cases: Iterator[tuple[str, AnnData, str | None]]) -> Rows:
         ]
         for jobs in (floors, _jobs(adata, batch)):
             for name, work in jobs:
-                cost = measure(work, repeats=3, patience=0.5)
+                cost = measure(work, repeats=3, patience=1.5)
                 text = f"{figure(cost.seconds, 2)} s, {max(cost.megabytes, 0):,.0f} MB"
                 print(f"{case}: {name}: {text}", file=sys.stderr)
                 cells.setdefault(name, {"Work": name})[case] = text
