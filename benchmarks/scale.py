@@ -32,7 +32,10 @@ _backed = partial(anndata.read_h5ad, backed="r")
 def _measure_here(load: Callable[[Path], Any], path: Path, work: Any) -> tuple[Cost, float]:
     scp.settings.progress = False
     work(load(kang_file(10_000)))  # to compile and import
-    cost = measure(partial(work, load(path)), repeats=3, patience=10, warm=True)
+    with path.open("rb") as file:  # into the page cache
+        while file.read(2**24):
+            pass
+    cost = measure(partial(work, load(path)), repeats=3, patience=26, warm=True)
     return cost, resident_megabytes("VmHWM")
 
 
