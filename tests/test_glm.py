@@ -174,7 +174,7 @@ def test_hard_genes():
 def test_few_genes(adata, method, n_genes):
     adata = adata[:, 20 : 20 + n_genes].copy()
     if method.startswith("sct"):
-        with refused(adata, 'Use method="analytic" or "glm"'):
+        with refused(adata, 'use method="analytic" or "glm"'):
             scp.pp.fit_nb(adata, method=method)
     else:
         scp.pp.fit_nb(adata, method=method)

@@ -24,7 +24,7 @@ import scpearson as scp
 
 # 470 has a separated gene, whose means must not underflow to 0.
 SEEDS = sorted({*range(int(os.environ.get("SCPEARSON_SEEDS", 100))), 470})
-pytestmark = pytest.mark.filterwarnings("ignore:The (fit of|design is saturated)")
+pytestmark = pytest.mark.filterwarnings("ignore:(The fit of|The design is saturated|As in Seurat)")
 
 
 class Draw:
