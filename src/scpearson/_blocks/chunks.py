@@ -12,7 +12,6 @@ from dask.delayed import Delayed
 from dask.task_spec import Task
 from scipy import sparse
 
-from .._kernels.compilation import Array
 from .matrices import CSC_ADVICE, Matrix, open_matrix
 from .parts import Part
 from .passes import Window
@@ -37,7 +36,6 @@ class DaskMatrix(Matrix):
         self.loads_alone = all(
             isinstance(node, Task) and not node.dependencies for node in chain(*self.loaders)
         )
-        self.row_bytes = self.shape[1] * self.itemsize
         self.is_sparse = sparse.issparse(dask.array.utils.meta_from_array(source))
         if self.is_sparse:
             self.row_bytes = min(self.shape[1], _TYPICAL_NON_ZEROS) * (4 + self.itemsize)
@@ -47,9 +45,6 @@ class DaskMatrix(Matrix):
                 f"Joining the column chunks of {place}",
                 f"Give it shorter row chunks. If it is a CSC file: {CSC_ADVICE}",
             )
-
-    def bytes_before(self, rows: slice) -> Array:
-        return np.arange(rows.start, rows.stop + 1) * self.row_bytes
 
     def read(self, rows: slice) -> Part:
         raise TypeError("The rows of a Dask array are read by its scheduler's tasks.")

@@ -30,13 +30,14 @@ class Matrix(ABC):
         self.place = place
         self.shape: tuple[int, int] = int(source.shape[0]), int(source.shape[1])
         self.itemsize = np.dtype(float_type(source.dtype)).itemsize
+        self.row_bytes = self.shape[1] * self.itemsize  # Sparse containers estimate their own.
 
     @abstractmethod
     def read(self, rows: slice) -> Part: ...
 
     def bytes_before(self, rows: slice) -> Array:
         """The size of all that precedes each of `rows`, and their end."""
-        return np.arange(rows.start, rows.stop + 1) * (self.shape[1] * self.itemsize)
+        return np.arange(rows.start, rows.stop + 1) * self.row_bytes
 
     def _damaged(self, fault: str) -> ValueError:
         return ValueError(
@@ -121,10 +122,7 @@ class ColumnMajorMatrix(Matrix):
             tidy.sum_duplicates()
             indptr, indices, data = frozen(tidy.indptr, np.int64), frozen(tidy.indices), tidy.data
         self.indptr, self.indices, self.data = indptr, indices, frozen(data)
-
-    def bytes_before(self, rows: slice) -> Array:
-        row_bytes = len(self.data) * (4 + self.itemsize) // max(self.shape[0], 1) + 1
-        return np.arange(rows.start, rows.stop + 1) * row_bytes
+        self.row_bytes = len(data) * (4 + self.itemsize) // max(self.shape[0], 1) + 1
 
     def read(self, rows: slice) -> Part:
         starts, stops = (
