@@ -16,7 +16,7 @@ import scpearson as scp
 
 SOURCE = Path(scp.__file__).parent
 # From the bottom up. Everything else is public, and stands above these.
-LAYERS = ["_version", "_settings", "_kernels", "_blocks", "_stats", "_anndata"]
+LAYERS = ["_version", "_settings", "_kernels", "_blocks", "_models", "_analyses", "_anndata"]
 
 
 def imports(path):

@@ -48,7 +48,7 @@ def check(adata, n_comps=5, design=None, **keywords):
 @pytest.mark.parametrize("iterative", [False, True])
 def test_sparse_route(fit, iterative, monkeypatch):
     if iterative:
-        monkeypatch.setattr("scpearson._stats.pca.MAX_GRAM_GENES", 10)
+        monkeypatch.setattr("scpearson._analyses.pca.MAX_GRAM_GENES", 10)
     adata = sparse_counts(5000, 450)
     scp.pp.fit_nb(adata, **fit)
     check(adata, 12)

@@ -8,7 +8,7 @@ from pathlib import Path
 import anndata
 
 from . import datasets, pp
-from ._stats.methods import METHODS
+from ._models import METHODS
 
 
 def _summarise(options: argparse.Namespace) -> None:

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import pandas as pd
 from anndata import AnnData
 
+from ._analyses.residuals import deviance_block, means_block, pearson_block, response_block
 from ._anndata import arguments
 from ._anndata.guards import public
-from ._anndata.reuse import open_fitted
+from ._anndata.reuse import load_fit
 from ._blocks.passes import storing
-from ._stats.residuals import deviance_block, means_block, pearson_block, response_block
 
 __all__ = ["fitted_means", "residuals"]
 
@@ -29,7 +29,7 @@ def _fetch(
 ) -> pd.DataFrame:
     wanted, dtype = arguments.read_genes(adata, genes), arguments.float_dtype(dtype)
     arguments.require_room_for_layer((adata.n_obs, len(wanted)), dtype, "Ask for fewer `genes`.")
-    fitted = open_fitted(adata, use, n_jobs, reuse_model=True)
+    fitted = load_fit(adata, use, n_jobs, reuse_model=True)
     wanted = fitted.covered(wanted, adata.var_names, strict=genes is not None)
     order, distinct = pd.factorize(wanted)
     counts, model, _ = fitted.select(distinct)

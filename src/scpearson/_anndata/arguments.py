@@ -13,7 +13,7 @@ from .._blocks.matrices import Matrix, open_matrix
 from .._blocks.resources import require_memory
 from .._kernels.compilation import Array
 from .._kernels.counts import LARGEST
-from .._stats.supplied import dispersion_range, phi_of
+from .._models.supplied import dispersion_range, phi_of
 from .places import Place, in_memory, is_place, locate, parse, read, suggest
 
 _NOUNS = {"obs": "cell", "var": "gene"}
@@ -161,7 +161,7 @@ def read_size_factors(adata: AnnData, value: Any) -> tuple[Array | None, str]:
     return size, describe(value, series.name)
 
 
-def settle_sizes(adata: AnnData, given: Array | None, cell_totals: Array) -> Array:
+def resolve_size_factors(adata: AnnData, given: Array | None, cell_totals: Array) -> Array:
     """The size factors, once the counts have been read."""
     if given is None:
         return cell_totals

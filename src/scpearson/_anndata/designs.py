@@ -12,7 +12,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._kernels.compilation import Array
-from .._stats.design import LARGEST_VALUE, Design, require_few_columns
+from .._models.design import LARGEST_VALUE, Design, require_few_columns
 from .arguments import aligned, require_complete, vector
 from .places import Place, annotations, in_memory, is_place, keys, locate, read, suggest
 

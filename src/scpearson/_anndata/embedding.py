@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from anndata import AnnData
 
+from .._analyses.pca import Components
 from .._kernels.compilation import Array
-from .._stats.pca import Components
 from .places import Place, in_memory, keys, read
 from .schema import collapsed, read_record
 
 
-def _seal(loadings: Array) -> Array:
+def loadings_checksum(loadings: Array) -> Array:
     """A number per gene that stays with it, and shows whether its loadings were replaced."""
     return loadings @ np.sqrt(np.arange(2, loadings.shape[1] + 2))
 
@@ -57,7 +57,7 @@ def pca_changes(
     }
     if is_default:
         changes[Place("var", "pca_center")] = center
-        changes[Place("var", "pca_check")] = _seal(loadings)
+        changes[Place("var", "pca_check")] = loadings_checksum(loadings)
     return changes
 
 
@@ -78,7 +78,7 @@ def load_axes(reference: AnnData, fit_id: str) -> Axes:
     )
     ours = "fit_id" in record and {"pca_center", "pca_check"} <= set(keys(reference, "var"))
     if not ours or not np.allclose(
-        _seal(loadings), read(reference, Place("var", "pca_check")), atol=1e-6
+        loadings_checksum(loadings), read(reference, Place("var", "pca_check")), atol=1e-6
     ):
         raise ValueError(
             f"The reference's PCs were overwritten, or made by something else. {again}"

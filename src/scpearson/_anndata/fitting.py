@@ -1,19 +1,19 @@
 """From the arguments of a fit to a fitted model. Nothing here writes."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
+from .._blocks.counts import Counts
 from .._blocks.resources import count_threads, require_memory, serial_blas
 from .._kernels.compilation import Array
-from .._stats.counts import Counts
-from .._stats.methods import METHODS, Problem, default_clip
-from .._stats.model import Regression, Status
-from .._stats.survey import take_survey
-from .arguments import Labels, read_matrix, settle_sizes
-from .schema import Fit
+from .._models import METHODS, FitData, default_clip
+from .._models.model import Regression, Status
+from .arguments import Labels, read_matrix, resolve_size_factors
+from .schema import ModelRecord
 
 
 def open_counts(adata: AnnData, use: Any, allow_fractional: bool, n_jobs: int | None) -> Counts:
@@ -23,35 +23,39 @@ def open_counts(adata: AnnData, use: Any, allow_fractional: bool, n_jobs: int | 
     )
 
 
-def pose_problem(
-    adata: AnnData, counts: Counts, method: str, labels: Labels, size: Array | None, **options: Any
-) -> Problem:
+def prepare_fit(
+    adata: AnnData, counts: Counts, method: str, labels: Labels, size: Array | None
+) -> FitData:
     """Read the counts once. `size` is None for cell totals."""
-    tally = METHODS[method].needs_tallies
     require_memory(
-        len(labels.names) * adata.n_vars * (600 if tally else 150),
+        len(labels.names) * adata.n_vars * METHODS[method].bytes_per_gene,
         f"Fitting {len(labels.names):,} separate models",
         f"Check that {labels.source} labels samples, not cells.",
     )
-    survey = take_survey(counts, labels.codes, tally=tally)
+    survey = METHODS[method].summarise(counts, labels.codes)
     if not survey.gene_totals.any():
         raise ValueError(
             f"All the counts in {counts.matrix.place} are zero, so there is nothing to fit."
         )
-    return Problem(
+    return FitData(
         counts=counts,
-        survey=survey,
-        size=settle_sizes(adata, size, survey.cell_totals),
+        summary=survey,
+        size_factors=resolve_size_factors(adata, size, survey.cell_totals),
         split=labels.codes,
         split_names=labels.names,
         gene_names=adata.var_names,
-        **options,
     )
 
 
 @serial_blas()
-def solve_problem(problem: Problem, method: str, clip: float | Array | None) -> Regression:
-    model = METHODS[method].fit(problem)
+def fit_model(
+    data: FitData, method: str, clip: float | Array | None, floor: Any = None, **options: Any
+) -> Regression:
+    model = METHODS[method].fit(
+        data, **{k: v for k, v in options.items() if v is not None and k in METHODS[method].options}
+    )
+    if floor is not None:
+        model = replace(model, floor=np.full(model.n_splits, floor))
     if n_failed := np.count_nonzero((model.status == Status.not_converged).any(axis=0)):
         warnings.warn(
             f"The fit of {n_failed:,} gene(s) did not converge. They keep their last estimates, "
@@ -63,20 +67,18 @@ def solve_problem(problem: Problem, method: str, clip: float | Array | None) -> 
     return model.clipped_at(clip)
 
 
-def describe_fit(problem: Problem, model: Regression, method: str, **settings: Any) -> Fit:
-    counts, survey = problem.counts, problem.survey
+def describe_fit(data: FitData, model: Regression, method: str, **settings: Any) -> ModelRecord:
+    counts, survey = data.counts, data.summary
     settings = {
         "method": method,
         "use": counts.matrix.place,
         "allow_fractional": counts.allows_fractional,
-        "splits": problem.split_names,
+        "splits": data.split_names,
         "depth_model": "offset" if model.slope is None else "regression",
-        "dispersion": "given"
-        if problem.phi is not None
-        else METHODS[method].dispersion or problem.dispersion,
-        "floor_given": problem.floor is not None,
+        "dispersion": METHODS[method].dispersion,
+        "floor_given": False,
         **settings,
     }
-    return Fit(
+    return ModelRecord(
         model, settings, survey.cell_totals, survey.gene_totals.sum(axis=0), counts.matrix.shape[1]
     )

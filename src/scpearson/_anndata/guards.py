@@ -8,9 +8,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from anndata import AnnData
 
+from .._blocks.counts import CountError, Counts
 from .._blocks.matrices import open_matrix
 from .._blocks.passes import EntryError
-from .._stats.counts import CountError, Counts
 from .places import Place, in_memory, keys, read
 
 Parameters = ParamSpec("Parameters")

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._blocks.counts import Counts
 from .._blocks.matrices import Matrix, open_matrix
 from .._blocks.resources import count_threads
 from .._kernels.compilation import Array
-from .._stats.counts import Counts
-from .._stats.model import Model, Status
+from .._models.model import Model, Status
 from .arguments import Entries, numbers, read_entries, read_matrix
 from .places import Place, read
 from .schema import REFIT, load_model, load_settings
@@ -22,13 +22,13 @@ _CHANGED = (
 )
 
 
-class Fitted(NamedTuple):
+class LoadedModel(NamedTuple):
     counts: Counts
     model: Model
     settings: dict[str, Any]
 
-    def select(self, genes: Array) -> "Fitted":
-        return Fitted(self.counts.select(genes), self.model.select(genes), self.settings)
+    def select(self, genes: Array) -> "LoadedModel":
+        return LoadedModel(self.counts.select(genes), self.model.select(genes), self.settings)
 
     def covered(self, genes: Array, names: pd.Index, *, strict: bool) -> Array:
         """Without the genes outside the mask of a supplied model. If `strict`, those are errors."""
@@ -77,7 +77,7 @@ def _verify(
             )
 
 
-def open_fitted(adata: AnnData, use: Any, n_jobs: int | None, *, reuse_model: bool) -> Fitted:
+def load_fit(adata: AnnData, use: Any, n_jobs: int | None, *, reuse_model: bool) -> LoadedModel:
     settings = load_settings(adata)
     if adata.n_obs < settings["n_obs"] and not reuse_model:
         raise ValueError(
@@ -88,7 +88,7 @@ def open_fitted(adata: AnnData, use: Any, n_jobs: int | None, *, reuse_model: bo
     matrix, columns = read_matrix(adata, settings["use"] if use is None else use)
     places = [settings[key] for key in ("mean", "entry_dispersion") if key in settings]
     try:
-        companions = tuple(
+        parameter_matrices = tuple(
             mean_matrix(adata, read_entries(adata, each, "mean", "var")) for each in places
         )
     except KeyError:
@@ -101,8 +101,8 @@ def open_fitted(adata: AnnData, use: Any, n_jobs: int | None, *, reuse_model: bo
         count_threads(n_jobs),
         allow_fractional=bool(settings["allow_fractional"]),
         columns=columns,
-        companions=companions,
+        parameter_matrices=parameter_matrices,
         verify=partial(_verify, adata, settings, matrix, columns),
         advice=_CHANGED,
     )
-    return Fitted(counts, model, settings)
+    return LoadedModel(counts, model, settings)

@@ -11,9 +11,9 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._kernels.compilation import Array
-from .._stats.design import Design
-from .._stats.model import Model, Regression, Status
-from .._stats.supplied import Supplied
+from .._models.design import Design
+from .._models.model import Model, Regression, Status
+from .._models.supplied import Supplied
 from .._version import __version__
 from .places import Place, in_memory, keys, read
 
@@ -44,7 +44,7 @@ def collapsed(values: Array) -> Any:
 
 
 @dataclass(frozen=True)
-class Fit:
+class ModelRecord:
     """A model on its way into an AnnData."""
 
     model: Model
@@ -60,7 +60,14 @@ class Fit:
         model = self.model
         digest = blake2b(self.settings["method"].encode(), digest_size=8)
         per_gene = getattr(model, "coefficients", self.gene_totals)
-        for array in (model.size, model.split, model.phi, model.floor, model.clip, per_gene):
+        for array in (
+            model.size_factors,
+            model.split,
+            model.phi,
+            model.floor,
+            model.clip,
+            per_gene,
+        ):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
@@ -71,7 +78,7 @@ class Fit:
             **_DEFAULT_SETTINGS,
             **self.settings,
             "fit_id": self.id,
-            "n_obs": len(model.size),
+            "n_obs": len(model.size_factors),
             "n_columns": self.n_columns,
             "clip": collapsed(model.clip),
             "variance_floor": collapsed(model.floor),
@@ -88,10 +95,10 @@ class Fit:
         model, is_split = self.model, bool(self.settings.get("split_by"))
         pieces: dict[tuple[str, str], Any] = {
             (axis, "fit_id"): pd.Categorical.from_codes(np.zeros(length, np.int8), [self.id])
-            for axis, length in (("obs", len(model.size)), ("var", model.n_genes))
+            for axis, length in (("obs", len(model.size_factors)), ("var", model.n_genes))
         }
         pieces["obs", "total"], pieces["var", "total"] = self.cell_totals, self.gene_totals
-        pieces["obs", "size_factor"] = model.size
+        pieces["obs", "size_factor"] = model.size_factors
         pieces["var", "status"] = pd.Categorical.from_codes(_overall(model.status), _STATUS_NAMES)
         if is_split:
             pieces["obs", "split"], pieces["varm", "status"] = model.split, model.status.T
@@ -191,7 +198,7 @@ def load_model(adata: AnnData, settings: dict[str, Any]) -> Model:
         split, status = np.zeros(adata.n_obs, np.int32), labels.cat.codes.to_numpy()[None]
     design, levels = piece("obsm", "design"), piece("obsm", "levels")
     shared = {
-        "size": np.array(piece("obs", "size_factor"), np.float64),
+        "size_factors": np.array(piece("obs", "size_factor"), np.float64),
         "split": split,
         "phi": per_gene("phi"),
         "status": status,

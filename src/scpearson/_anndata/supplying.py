@@ -9,32 +9,32 @@ from anndata import AnnData
 
 from .._blocks.summary import Summary
 from .._kernels.compilation import Array
-from .._stats.model import Status
-from .._stats.supplied import Supplied
+from .._models.model import Status
+from .._models.supplied import Supplied
 from . import arguments
 from .arguments import Entries
 from .designs import PendingDesign, read_design
 from .fitting import open_counts
 from .places import Place, is_place
-from .reuse import Fitted, mean_matrix
-from .schema import Fit
+from .reuse import LoadedModel, mean_matrix
+from .schema import ModelRecord
 
 
 @dataclass(frozen=True)
 class Supply:
-    fitted: Fitted
+    fitted: LoadedModel
     design: PendingDesign | None
     extras: dict[Place, Any]  # what must be stored because it was not given as a place
     sources: dict[str, str]  # where the caller had the parameters
 
-    def as_fit(self, found: Supplied, genes: Array, summary: Summary) -> Fit:
+    def as_fit(self, found: Supplied, genes: Array, summary: Summary) -> ModelRecord:
         """The model of all genes, given what a pass has `found` out about some."""
         counts, model, settings = self.fitted
         status = np.full(model.status.shape, Status.not_fitted, np.int8)
         status[:, genes] = found.status
-        model = replace(model, size=found.size, design=found.design, status=status)
+        model = replace(model, size_factors=found.size_factors, design=found.design, status=status)
         totals = summary["cell totals"], summary["gene totals"][0, counts.columns]
-        return Fit(model, settings, *totals, counts.matrix.shape[1], self.extras)
+        return ModelRecord(model, settings, *totals, counts.matrix.shape[1], self.extras)
 
 
 def _source(given: Any, found: Entries | pd.Series) -> str:
@@ -76,7 +76,7 @@ def read_supply(
         return str(place)
 
     means = arguments.read_entries(adata, mean, "mean", "var")
-    companions = [mean_matrix(adata, means)]
+    parameter_matrices = [mean_matrix(adata, means)]
     if isinstance(means, Entries):
         settings = {"mean": keep(means, "nb_mean")}
     else:
@@ -86,14 +86,14 @@ def read_supply(
         )
     values = arguments.read_entries(adata, dispersion, kind, "var")
     if isinstance(values, Entries):
-        companions.append(values.matrix)
+        parameter_matrices.append(values.matrix)
         settings[kind] = settings["entry_dispersion"] = keep(values, "nb_dispersion")
         gene_phi = np.full(adata.n_vars, np.nan)
     else:
         settings[kind] = _source(dispersion, values)
         gene_phi = arguments.gene_dispersions(adata, kind, dispersion, genes)
     model = Supplied(
-        size=np.ones(adata.n_obs),
+        size_factors=np.ones(adata.n_obs),
         split=np.zeros(adata.n_obs, np.int32),
         phi=gene_phi[None],
         status=np.zeros((1, adata.n_vars), np.int8),
@@ -102,8 +102,8 @@ def read_supply(
         design=None,
         rank=None if rank is None else arguments.whole_number(rank, "rank", 0),
         genes=np.arange(adata.n_vars),
-        mean_place=companions[0].place,
-        dispersion_place=companions[-1].place,
+        mean_place=parameter_matrices[0].place,
+        dispersion_place=parameter_matrices[-1].place,
         kind=kind,
     )
     described = {
@@ -114,5 +114,5 @@ def read_supply(
         **settings,
     }
     sources = {"mean": _source(mean, means), kind: _source(dispersion, values)}
-    counts = replace(counts, companions=tuple(companions))
-    return Supply(Fitted(counts, model, described), pending, extras, sources)
+    counts = replace(counts, parameter_matrices=tuple(parameter_matrices))
+    return Supply(LoadedModel(counts, model, described), pending, extras, sources)

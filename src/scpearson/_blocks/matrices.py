@@ -35,6 +35,10 @@ class Matrix(ABC):
     @abstractmethod
     def read(self, rows: slice) -> Part: ...
 
+    def cached(self) -> "Matrix":
+        """The same matrix, for a caller that will make several passes over it."""
+        return self
+
     def bytes_before(self, rows: slice) -> Array:
         """The size of all that precedes each of `rows`, and their end."""
         return np.arange(rows.start, rows.stop + 1) * self.row_bytes

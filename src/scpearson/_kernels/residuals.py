@@ -30,7 +30,7 @@ def pearson(y: float, mu: float, phi: float, floor: float) -> float:
     return (y - mu) / np.sqrt(variance(mu, phi, floor))
 
 
-class Expected(NamedTuple):
+class BlockParameters(NamedTuple):
     """A model for a block of cells: μ = scale[cell] · means[mean_row[cell]]."""
 
     scale: Array
@@ -95,7 +95,7 @@ def _pearson_in_place(y: Array, mu: Array, phi: Array, floor: float, clip: float
 
 @kernel
 def fill_residuals(
-    counts: SparseRows, model: Expected, group: Array, out: Array, sums: Array
+    counts: SparseRows, model: BlockParameters, group: Array, out: Array, sums: Array
 ) -> int:
     """Write residuals, and add Σr and Σr² to `sums[group[cell]]`. Returns how many were clipped."""
     real, width = out.dtype.type, out.shape[1]
@@ -147,7 +147,7 @@ def _depart_in_place(y: Array, first: Array, second: Array, floor: float, clip: 
 
 @scalar_kernel
 def _row_departures(
-    counts: SparseRows, model: Expected, slope: Array, cell: int, first: Array, second: Array
+    counts: SparseRows, model: BlockParameters, slope: Array, cell: int, first: Array, second: Array
 ) -> int:
     """If `slope` has rows, `model.means` holds log rates, and μ = rate · scale^slope."""
     genes, values = row(counts, cell)
@@ -165,7 +165,7 @@ def _row_departures(
 
 @kernel
 def add_departures(
-    counts: SparseRows, model: Expected, slope: Array, group: Array, sums: Array
+    counts: SparseRows, model: BlockParameters, slope: Array, group: Array, sums: Array
 ) -> int:
     """Add what the non-zeros change in Σr, Σr², Σy and Σy² to `sums[group[cell], gene]`."""
     first, second = np.empty(counts.n_columns), np.empty(counts.n_columns)
@@ -183,7 +183,7 @@ def add_departures(
 
 
 @kernel
-def fill_departures(counts: SparseRows, model: Expected, slope: Array, out: Array) -> None:
+def fill_departures(counts: SparseRows, model: BlockParameters, slope: Array, out: Array) -> None:
     """r − r₀ at every stored entry."""
     unused = np.empty(counts.n_columns)
     for cell in range(len(model.scale)):
@@ -266,7 +266,9 @@ def _corrected(y: float, mu: float, target: float, phi: float, floor: float) -> 
 
 
 @kernel
-def fill_corrected(counts: SparseRows, model: Expected, target: Expected, out: Array) -> None:
+def fill_corrected(
+    counts: SparseRows, model: BlockParameters, target: BlockParameters, out: Array
+) -> None:
     """The counts that have the same unclipped residuals under the `target` model."""
     for cell in range(len(out)):
         line, floor = out[cell], max(model.floor[cell], _TINY_DOUBLE)

@@ -9,16 +9,16 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from scipy import stats
 
+from .._analyses.residuals import pearson_block
 from .._anndata import arguments
 from .._anndata.guards import public
-from .._anndata.reuse import open_fitted
+from .._anndata.reuse import load_fit
 from .._anndata.schema import load_settings
 from .._blocks.parts import Block, as_dense, take
 from .._blocks.passes import run, storing
 from .._blocks.resources import count_threads
 from .._kernels.compilation import Array
-from .._stats.model import Model, means_of
-from .._stats.residuals import pearson_block
+from .._models.model import Model, means_of
 from ._style import BLUE, GREY, ORANGE, dots, legend, new_axes
 
 _MAX_CURVES = 10
@@ -43,12 +43,10 @@ def _describe_cells(model: Model, block: Block) -> Array:
 
 def _count_model(adata: AnnData, gene: str, use: Any) -> tuple[pd.DataFrame, Model]:
     """The gene in the cells that are not empty, indexed by their positions."""
-    counts, model, _ = open_fitted(adata, use, None, reuse_model=True).select(
-        _one_gene(adata, gene)
-    )
+    counts, model, _ = load_fit(adata, use, None, reuse_model=True).select(_one_gene(adata, gene))
     values = counts.run(storing("Reading the gene", partial(_describe_cells, model), 4))["matrix"]
     table = pd.DataFrame(values, columns=["count", "fitted", "phi", "residual"])
-    return table.assign(size=model.size)[model.size > 0], model
+    return table.assign(size=model.size_factors)[model.size_factors > 0], model
 
 
 def _column(columns: Array, block: Block) -> Array:

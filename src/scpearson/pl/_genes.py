@@ -9,7 +9,7 @@ from .._anndata.guards import public
 from .._anndata.places import annotations
 from .._anndata.schema import load_model, load_settings
 from .._kernels.compilation import Array
-from .._stats.model import Status
+from .._models.model import Status
 from ._style import BLUE, GREY, ORANGE, dots, legend, new_axes
 
 

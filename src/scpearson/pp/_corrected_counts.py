@@ -3,13 +3,13 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from .._analyses import corrected
 from .._anndata import arguments, places
 from .._anndata.guards import public
 from .._anndata.places import Place
-from .._anndata.reuse import open_fitted
+from .._anndata.reuse import load_fit
 from .._blocks.passes import choose_lazy
-from .._stats import corrected
-from .._stats.model import Regression
+from .._models.model import Regression
 
 
 @public
@@ -57,7 +57,7 @@ def corrected_counts(
     >>> adata.layers["corrected_counts"].format
     'csr'
     """
-    fitted = counts, model, settings = open_fitted(adata, use, n_jobs, reuse_model=reuse_model)
+    fitted = counts, model, settings = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
     if not isinstance(model, Regression):
         raise ValueError("Supplied means do not say how μ depends on depth. Run `scp.pp.fit_nb`.")
     if target_depth is None:

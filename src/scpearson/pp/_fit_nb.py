@@ -1,24 +1,23 @@
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 from anndata import AnnData
 
+from .._analyses.residuals import means_layer
 from .._anndata import arguments, places
 from .._anndata.designs import read_design
-from .._anndata.fitting import describe_fit, open_counts, pose_problem, solve_problem
+from .._anndata.fitting import describe_fit, fit_model, open_counts, prepare_fit
 from .._anndata.guards import public
 from .._blocks.passes import choose_lazy
-from .._stats.methods import METHODS
-from .._stats.residuals import means_layer
+from .._models import METHODS
 
 
 def _refuse_ignored(method: str, given: dict[str, Any]) -> None:
-    allowed = METHODS[arguments.choice(method, "method", METHODS)].keywords
+    allowed = METHODS[arguments.choice(method, "method", METHODS)].options
     for keyword, value in given.items():
         if value is not None and keyword not in allowed:
             takers = " or ".join(
-                repr(name) for name, each in METHODS.items() if keyword in each.keywords
+                repr(name) for name, each in METHODS.items() if keyword in each.options
             )
             raise ValueError(
                 f"method={method!r} does not use `{keyword}`; {takers} does. "
@@ -127,13 +126,20 @@ def fit_nb(
             advice = "Leave out `means_out`: no step needs it. `get.fitted_means` gives some genes."
             arguments.require_room_for_layer(adata.shape, np.float32, advice)
 
-    problem = pose_problem(adata, counts, method, labels, size, **options)
+    data = prepare_fit(adata, counts, method, labels, size)
     if pending is not None:
-        problem = replace(problem, design=pending.build(problem.size > 0))
-    model = solve_problem(problem, method, clip)
+        options["design"] = pending.build(data.size_factors > 0)
+    model = fit_model(data, method, clip, **options)
     text = "~ 1" if pending is None else pending.text
     fit = describe_fit(
-        problem, model, method, size_factors=size_source, split_by=labels.source, design=text
+        data,
+        model,
+        method,
+        size_factors=size_source,
+        split_by=labels.source,
+        design=text,
+        floor_given="floor" in options,
+        dispersion="given" if "phi" in options else dispersion or METHODS[method].dispersion,
     )
     changes = fit.changes()
     if means_out is not None:

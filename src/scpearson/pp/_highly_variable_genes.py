@@ -5,16 +5,16 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._analyses.ranking import rank_genes
 from .._anndata import arguments, places
 from .._anndata.arguments import Labels
-from .._anndata.fitting import pose_problem, solve_problem
+from .._anndata.fitting import fit_model, prepare_fit
 from .._anndata.guards import public
 from .._anndata.places import Place
-from .._anndata.reuse import Fitted, open_fitted
+from .._anndata.reuse import LoadedModel, load_fit
 from .._anndata.schema import collapsed
-from .._stats.methods import METHODS
-from .._stats.model import Model, Status
-from .._stats.ranking import rank_genes
+from .._models import METHODS
+from .._models.model import Model, Status
 
 # Columns of other selections, which would pass for part of this one.
 _STALE = "highly_variable_nbatches", "highly_variable_intersection"
@@ -40,7 +40,7 @@ def selection_changes(
     return {**changes, Place("uns", key): record}
 
 
-def _fit_by_batch(adata: AnnData, fitted: Fitted, labels: Labels) -> Model:
+def _fit_by_batch(adata: AnnData, fitted: LoadedModel, labels: Labels) -> Model:
     """A temporary model with the settings of the stored one."""
     counts, model, settings = fitted
     method = settings["method"]
@@ -51,19 +51,17 @@ def _fit_by_batch(adata: AnnData, fitted: Fitted, labels: Labels) -> Model:
         )
     if np.array_equal(model.split, labels.codes) and adata.n_obs == settings["n_obs"]:
         return model
-    problem = pose_problem(
-        adata,
-        counts,
-        method,
-        labels,
-        None,
-        design=model.design,
-        depth_model=settings["depth_model"],
-        dispersion=settings["dispersion"],
-        phi=model.phi[0] if settings["dispersion"] == "given" else None,
-        floor=model.floor[0] if settings["floor_given"] else None,
+    data = prepare_fit(adata, counts, method, labels, None)
+    options = {
+        "design": model.design,
+        "depth_model": settings["depth_model"],
+        "dispersion": settings["dispersion"],
+        "phi": model.phi[0] if settings["dispersion"] == "given" else None,
+        "floor": model.floor[0] if settings["floor_given"] else None,
+    }
+    return fit_model(
+        replace(data, size_factors=model.size_factors), method, model.clip.max(), **options
     )
-    return solve_problem(replace(problem, size=model.size), method, model.clip.max())
 
 
 @public
@@ -132,7 +130,7 @@ def highly_variable_genes(
     labels = arguments.read_labels(adata, batch, "batch")
     if out is not True:
         key = places.destination(adata, out or "hvg", "out", ("var",), own="" if out else "hvg").key
-    fitted = counts, model, settings = open_fitted(adata, use, n_jobs, reuse_model=reuse_model)
+    fitted = counts, model, settings = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
     if settings["dispersion"] == "gene":
         raise ValueError(
             "Each gene has a dispersion of its own in this model, and that absorbs the variation "

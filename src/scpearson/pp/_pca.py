@@ -2,15 +2,15 @@ from typing import Any, NamedTuple
 
 from anndata import AnnData
 
+from .._analyses.pca import principal_components
 from .._anndata import arguments, places
 from .._anndata.designs import PendingDesign, read_regressors
 from .._anndata.embedding import pca_changes, spread_loadings
 from .._anndata.guards import public
-from .._anndata.reuse import open_fitted
+from .._anndata.reuse import load_fit
 from .._kernels.compilation import Array
-from .._stats.design import Design
-from .._stats.model import Status
-from .._stats.pca import principal_components
+from .._models.design import Design
+from .._models.model import Status
 
 
 class PCAResult(NamedTuple):
@@ -29,7 +29,7 @@ class PCAResult(NamedTuple):
 def nuisance_design(regressors: PendingDesign | None, size: Array) -> Design:
     """What is taken off the residuals before the PCA: their mean, and any regressors."""
     intercept = Design.intercept(len(size))
-    return intercept if regressors is None else intercept.beside(regressors.build(size > 0))
+    return intercept if regressors is None else intercept.hstack(regressors.build(size > 0))
 
 
 @public
@@ -89,12 +89,12 @@ def pca(
     genes, regressors = arguments.read_mask(adata, mask), read_regressors(adata, regress_out)
     if out is not True:
         key = places.destination(adata, out or "X_pca", "out", ("obsm",)).key
-    fitted = open_fitted(adata, use, n_jobs, reuse_model=reuse_model)
+    fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
     genes = genes[(fitted.model.status[:, genes] < Status.all_zero).any(axis=0)]
     counts, model, settings = fitted.select(genes)
     model = model.clipped_at(clip)
     components = principal_components(
-        counts, model, nuisance_design(regressors, model.size), n_comps
+        counts, model, nuisance_design(regressors, model.size_factors), n_comps
     )
     if out is True:
         loadings = spread_loadings(components, genes, adata.n_vars)

@@ -5,16 +5,16 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._analyses import residuals
 from .._anndata import arguments, places
 from .._anndata.guards import public
 from .._anndata.places import Place
-from .._anndata.reuse import open_fitted
+from .._anndata.reuse import load_fit
 from .._anndata.schema import collapsed, read_record
 from .._anndata.supplying import read_supply
 from .._blocks.passes import choose_lazy
-from .._stats import residuals
-from .._stats.freedom import degrees_of_freedom, variance_of
-from .._stats.supplied import Supplied
+from .._models.df_resid import degrees_of_freedom, variance_of
+from .._models.supplied import Supplied
 from .._version import __version__
 
 _WITHOUT_A_LAYER = (
@@ -138,7 +138,7 @@ def pearson_residuals(
             "model, fit again with `scp.pp.fit_nb`."
         )
     else:
-        fitted = open_fitted(adata, use, n_jobs, reuse_model=reuse_model)
+        fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
         genes = fitted.covered(genes, adata.var_names, strict=False)
     counts, model, settings = fitted.select(genes)
 
@@ -157,9 +157,9 @@ def pearson_residuals(
     )
     model = found.model
     if supply is not None and supply.design is not None:
-        model = replace(model, design=supply.design.build(model.size > 0))
-    freedom, full_rank = degrees_of_freedom(model, counts, found.summary)
-    statistics = {"variance": variance_of(found.rss, freedom), "df": freedom, "mean": found.mean}
+        model = replace(model, design=supply.design.build(model.size_factors > 0))
+    df_resid, full_rank = degrees_of_freedom(model, counts, found.summary)
+    statistics = {"variance": variance_of(found.rss, df_resid), "df": df_resid, "mean": found.mean}
     table = layout.table(statistics, adata.var_names)
     if out is True:
         return ResidualsResult(found.layer, table["variance"], table["df"], table["mean"])
@@ -174,7 +174,7 @@ def pearson_residuals(
         **{key: settings[key] for key in copied if key in settings},
         "use": counts.matrix.place,
         "rank": full_rank,
-        "n_obs": int(np.count_nonzero(model.size)),
+        "n_obs": int(np.count_nonzero(model.size_factors)),
         "clip": collapsed(model.clip),
         "clipped_fraction": found.clipped_fraction,
         "variance_floor": collapsed(model.floor),

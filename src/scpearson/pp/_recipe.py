@@ -6,17 +6,17 @@ from typing import Any, Literal
 import numpy as np
 from anndata import AnnData
 
+from .._analyses.pca import principal_components
+from .._analyses.ranking import rank_genes
 from .._anndata import arguments, places
 from .._anndata.designs import read_regressors
 from .._anndata.embedding import pca_changes
-from .._anndata.fitting import describe_fit, open_counts, pose_problem, solve_problem
+from .._anndata.fitting import describe_fit, fit_model, open_counts, prepare_fit
 from .._anndata.guards import public
 from .._anndata.schema import SELECTED_GENES
 from .._kernels.compilation import Array
-from .._stats.methods.analytic import depth_from_genes
-from .._stats.model import Status
-from .._stats.pca import principal_components
-from .._stats.ranking import rank_genes
+from .._models.analytic import depth_from_genes
+from .._models.model import Status
 from ._highly_variable_genes import selection_changes
 from ._pca import nuisance_design
 
@@ -133,32 +133,32 @@ def recipe(
     places.require_writable(adata)
     counts = open_counts(adata, use, allow_fractional, n_jobs)
 
-    problem = pose_problem(adata, counts, rules.method, labels, size, phi=phi)
-    design = nuisance_design(regressors, problem.size)
-    n_cells = np.array([len(cells) for cells in problem.cells])
-    ranker = model = solve_problem(problem, rules.method, clip or rules.ranking_clip(n_cells))
+    data = prepare_fit(adata, counts, rules.method, labels, size)
+    design = nuisance_design(regressors, data.size_factors)
+    n_cells = np.array([len(cells) for cells in data.cells])
+    ranker = model = fit_model(data, rules.method, clip or rules.ranking_clip(n_cells), phi=phi)
     table = rank_genes(
         counts, ranker, adata.var_names, by_split=batch is not None, allowed=allowed, n_top=n_top
     )
     used = table["highly_variable"].to_numpy()
 
     if rules.embeds_by_batch:
-        design = design.within(labels.codes)
+        design = design.interact(labels.codes)
         used = _modelled_everywhere(used, model.status[n_cells > 0])
     elif batch is not None:
-        problem = problem.pooled()
-        model = solve_problem(problem, rules.method, None)
+        data = data.pooled()
+        model = fit_model(data, rules.method, None, phi=phi)
     genes, model = np.flatnonzero(used), model.clipped_at(clip or rules.pca_clip(n_cells.sum()))
     embedder = model.select(genes)
     if rules.depth_from_selected and size is None and len(genes):
-        model, embedder = depth_from_genes(problem, model, genes)
+        model, embedder = depth_from_genes(data, model, genes)
         size_source = SELECTED_GENES
     components = principal_components(counts.select(genes), embedder, design, n_comps)
 
     split_by = labels.source if rules.embeds_by_batch else ""
-    model = replace(model, size=components.size)
+    model = replace(model, size_factors=components.size)
     fit = describe_fit(
-        problem,
+        data,
         model,
         rules.method,
         size_factors=size_source,

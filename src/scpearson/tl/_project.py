@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from .._analyses.pca import score_cells
 from .._anndata import arguments, places
 from .._anndata.embedding import load_axes
 from .._anndata.fitting import open_counts
@@ -13,10 +14,9 @@ from .._anndata.places import Place
 from .._anndata.schema import SELECTED_GENES, load_model, load_settings
 from .._blocks.passes import storing
 from .._kernels.compilation import Array
-from .._stats.design import Design
-from .._stats.model import Regression, block_totals
-from .._stats.pca import score_cells
-from .._stats.survey import take_survey
+from .._models.count_summary import total_counts
+from .._models.design import Design
+from .._models.model import Regression, block_totals
 
 _MOST_LACKING_COUNTS = 0.25
 
@@ -27,7 +27,7 @@ def _depth_only_model(reference: AnnData, settings: dict[str, Any]) -> Regressio
     if isinstance(model, Regression) and not settings["split_by"]:
         if model.design is None:
             return model
-        rows = model.design.matrix[model.size > 0]
+        rows = model.design.matrix[model.size_factors > 0]
         if rows.shape[0] and not (rows.max(axis=0) != rows.min(axis=0)).nnz:
             coefficients = (rows[:1] @ model.coefficients[0])[None]
             return replace(model, coefficients=coefficients, design=None, levels=None, absent=None)
@@ -146,12 +146,14 @@ def project(
 
     counts = open_counts(query, use, allow_fractional or bool(settings["allow_fractional"]), n_jobs)
     shared = counts.select(positions[found])
-    survey = take_survey(counts, np.zeros(query.n_obs, np.int32), tally=False)
+    survey = total_counts(counts, np.zeros(query.n_obs, np.int32))
     if size is None and settings["size_factors"] == SELECTED_GENES:
         size = shared.run(storing("Reading counts", block_totals, 1))["matrix"]
     else:
-        size = arguments.settle_sizes(query, size, survey.cell_totals)
-    model = replace(model.select(axes.genes[found]), size=size, split=np.zeros(len(size), np.int32))
+        size = arguments.resolve_size_factors(query, size, survey.cell_totals)
+    model = replace(
+        model.select(axes.genes[found]), size_factors=size, split=np.zeros(len(size), np.int32)
+    )
     scores = score_cells(
         shared,
         model.clipped_at(axes.clip),

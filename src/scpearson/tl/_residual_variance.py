@@ -5,6 +5,9 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._analyses.linear import BAD_WEIGHT, Response, fit_linear, linear_residuals
+from .._analyses.residuals import Layout
+from .._analyses.variances import confidence_interval, moderate_variances
 from .._anndata import arguments, places
 from .._anndata.designs import read_design
 from .._anndata.guards import public
@@ -12,11 +15,8 @@ from .._anndata.places import Place
 from .._blocks.passes import choose_lazy
 from .._blocks.resources import count_threads
 from .._kernels.compilation import Array
-from .._stats.design import LeastSquares
-from .._stats.freedom import variance_of
-from .._stats.linear import BAD_WEIGHT, Response, fit_linear, linear_residuals
-from .._stats.residuals import Layout
-from .._stats.variances import confidence_interval, moderate_variances
+from .._models.design import LeastSquares
+from .._models.df_resid import variance_of
 from .._version import __version__
 
 _OPTIONAL_COLUMNS = "variance_low", "variance_high", "moderated_variance"
@@ -135,10 +135,10 @@ def residual_variance(
 
     shared = LeastSquares(built, response.cell_weights)
     fit = fit_linear(response, built, shared, n_threads)
-    freedom = fit.n_observed - fit.rank
-    rss = np.where(freedom > 0, fit.rss, 0.0)
-    variance = variance_of(rss, freedom)
-    statistics = {"variance": variance, "df": freedom, "rank": fit.rank, "rss": rss}
+    df_resid = fit.n_observed - fit.rank
+    rss = np.where(df_resid > 0, fit.rss, 0.0)
+    variance = variance_of(rss, df_resid)
+    statistics = {"variance": variance, "df": df_resid, "rank": fit.rank, "rss": rss}
     record = {
         "use": response.values.place,
         "design": pending.text,
@@ -155,19 +155,19 @@ def residual_variance(
     }
     if confidence is not None:
         statistics["variance_low"], statistics["variance_high"] = confidence_interval(
-            variance, freedom, confidence
+            variance, df_resid, confidence
         )
         record["confidence"] = confidence
     if moderate:
         statistics["moderated_variance"], record["prior_df"], record["prior_variance"] = (
-            moderate_variances(variance, freedom)
+            moderate_variances(variance, df_resid)
         )
     if not fit.n_observed.any():
         raise ValueError(f"Every value in {response.values.place} is missing, or has no weight.")
-    if not freedom.any():
+    if not df_resid.any():
         warnings.warn(
             f"The design is saturated: with rank {shared.rank} it leaves no gene any degrees of "
-            "freedom, so every variance is NaN.",
+            "df_resid, so every variance is NaN.",
             stacklevel=3,
         )
     table = layout.table(statistics, adata.var_names).add_prefix(f"{key}_")

@@ -5,18 +5,24 @@ from functools import partial
 
 import numpy as np
 
+from .._blocks.counts import Counts
 from .._blocks.parts import Block, frozen
 from .._blocks.passes import Pass
 from .._blocks.summary import Summary
 from .._kernels.compilation import Array
 from .._kernels.counts import SMALL_COUNTS, add_tallies
-from .counts import Counts
 
 _VALUES = np.arange(1, SMALL_COUNTS)
 
 
 @dataclass(frozen=True)
-class Tallies:
+class CountTotals:
+    cell_totals: Array
+    gene_totals: Array  # splits × genes
+
+
+@dataclass(frozen=True)
+class CountHistogram(CountTotals):
     """Arrays over splits × genes. "Others" are the counts that are large or fractional."""
 
     small: Array  # × the number of ones, twos, ...
@@ -25,13 +31,6 @@ class Tallies:
     logs: Array  # Σ ln(1 + y)
     least_other: Array  # inf if there is none
     greatest_other: Array
-
-
-@dataclass(frozen=True)
-class Survey:
-    cell_totals: Array
-    gene_totals: Array  # splits × genes
-    tallies: Tallies | None = None
 
 
 def _tally(split: Array, n_splits: int, block: Block, summary: Summary) -> None:
@@ -46,25 +45,36 @@ def _tally(split: Array, n_splits: int, block: Block, summary: Summary) -> None:
     )
 
 
-def take_survey(counts: Counts, split: Array, *, tally: bool) -> Survey:
+def _totals(counts: Counts, summary: Summary) -> tuple[Array, Array]:
+    return summary["cell totals"], summary["gene totals"].take(counts.columns, axis=1)
+
+
+def total_counts(counts: Counts, split: Array) -> CountTotals:
+    return CountTotals(*_totals(counts, counts.run(split=split)))
+
+
+def summarise_counts(counts: Counts, split: Array) -> CountHistogram:
     n_splits = int(split.max()) + 1
     job = Pass(
         "Reading counts",
         partial(_tally, split, n_splits),
         summary_bytes=128 * n_splits * len(counts.columns),
     )
-    summary = counts.run(job if tally else None, split=split)
-    totals = summary["cell totals"], summary["gene totals"].take(counts.columns, axis=1)
-    if not tally:
-        return Survey(*totals)
+    summary = counts.run(job, split=split)
     small, others, extremes = summary["small"][..., 1:], summary["others"], summary["extremes"]
     # einsum, unlike BLAS, gives genes with equal tallies exactly equal sums wherever they stand.
     detected, squares, logs = (
         np.einsum("sgv,v->sg", small, terms.astype(float)) + others[..., index]
         for index, terms in enumerate((_VALUES > 0, _VALUES**2, np.log1p(_VALUES)))
     )
-    return Survey(
-        *totals, Tallies(small, detected, squares, logs, -extremes[..., 1], extremes[..., 0])
+    return CountHistogram(
+        *_totals(counts, summary),
+        small,
+        detected,
+        squares,
+        logs,
+        -extremes[..., 1],
+        extremes[..., 0],
     )
 
 

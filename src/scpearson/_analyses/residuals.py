@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from .._blocks.counts import Counts
 from .._blocks.matrices import open_matrix
 from .._blocks.parts import Block, as_dense, frozen
 from .._blocks.passes import Pass, lazy_rows, run, storing
 from .._blocks.summary import Summary
 from .._kernels import residuals as kernels
 from .._kernels.compilation import Array
-from .counts import Counts
-from .model import Model, Regression, means_of
+from .._models.model import Model, Regression, means_of
+from .._models.supplied import Supplied
 from .moments import residual_moments
-from .supplied import Supplied
 
 _NO_SUMS = np.empty((0, 0, 0))
 
@@ -82,7 +82,7 @@ def deviance_block(model: Model, dtype: Any, block: Block) -> Array:
 def means_layer(model: Regression, n_threads: int, *, lazy: bool) -> Any:
     """All fitted means, as float32. No counts are read."""
     make = partial(means_block, model, np.float32)
-    no_counts = [open_matrix(np.empty((len(model.size), 0)), "")]
+    no_counts = [open_matrix(np.empty((len(model.size_factors), 0)), "")]
     if lazy:
         return lazy_rows(make, no_counts, np.empty((0, model.n_genes), np.float32))
     return run(storing("Writing means", make, model.n_genes), no_counts, n_threads)["matrix"]
@@ -127,7 +127,7 @@ def pearson_residuals(
         n_clipped = int(summary["clipped"])
     if isinstance(model, Supplied):
         model = model.informed(summary)
-    n_cells = int(np.count_nonzero(model.size)) or 1
+    n_cells = int(np.count_nonzero(model.size_factors)) or 1
     clipped_fraction = n_clipped / (n_cells * model.n_genes)
     return Residuals(
         layer, np.maximum(second, 0), first / n_cells, clipped_fraction, model, summary

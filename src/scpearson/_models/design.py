@@ -65,11 +65,11 @@ class Design:
     def take(self, rows: Array) -> "Design":
         return Design(self.matrix[rows], self.columns)
 
-    def beside(self, other: "Design") -> "Design":
+    def hstack(self, other: "Design") -> "Design":
         matrix = sparse.hstack([self.matrix, other.matrix], format="csr")
         return Design(matrix, self.columns + other.columns)
 
-    def within(self, split: Array) -> "Design":
+    def interact(self, split: Array) -> "Design":
         """A copy of every column for each split, zero outside it."""
         n_splits, width = int(split.max()) + 1, len(self.columns)
         require_few_columns(n_splits * width, "The regression, repeated in each batch,")

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from .._blocks.counts import Counts
 from .._blocks.parts import Block, as_sparse, to_scipy
 from .._blocks.passes import Pass
 from .._blocks.summary import Summary
 from .._kernels.residuals import fill_corrected
-from .counts import Counts
-from .model import Regression
+from .._models.model import Regression
 
 
 def default_target(model: Regression) -> float:
     """The least of the splits' median depths, each taken on the log scale."""
-    medians = [np.median(np.log(model.size[cells])) for cells in model.cells_by_split if len(cells)]
+    medians = [
+        np.median(np.log(model.size_factors[cells])) for cells in model.cells_by_split if len(cells)
+    ]
     return float(np.exp(min(medians)))
 
 
@@ -32,7 +34,7 @@ def _keep(model: Regression, target: Regression, block: Block, summary: Summary)
 
 
 def corrected_counts(counts: Counts, model: Regression, depth: float, *, lazy: bool) -> Any:
-    target = replace(model, size=np.where(model.size > 0, depth, 0.0))
+    target = replace(model, size_factors=np.where(model.size_factors > 0, depth, 0.0))
     if model.slope is not None and model.design is None:  # At one depth, a slope is a factor.
         shift = (model.slope[:, None] - 1) * np.log(depth)
         target = replace(target, coefficients=model.coefficients + shift, slope=None)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from .._blocks.parts import from_scipy
-from .._kernels.compilation import Array
-from .._kernels.glm import Points, fit_genes
-from .design import Design, LeastSquares
+from ..._blocks.parts import from_scipy
+from ..._kernels.compilation import Array
+from ..._kernels.glm import Points, fit_genes
+from ..design import Design, LeastSquares
+from ..nodes import DepthNodes
 from .levels import find_levels
-from .nodes import DepthNodes
 
 
 class Solution(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._kernels.compilation import Array
-from .._kernels.glm import SMALLEST_PHI
-from .._kernels.smoothing import running_median
+from ..._kernels.compilation import Array
+from ..._kernels.glm import SMALLEST_PHI
+from ..._kernels.smoothing import running_median
 
 
 def dispersion_trend(abundance: Array, phi: Array, window: float, at: Array) -> Array:

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 
 from .._blocks.columns import map_columns
+from .._blocks.counts import Counts
 from .._blocks.summary import Summary
 from .._kernels.compilation import Array
 from .._settings import settings
-from .counts import Counts
 from .design import Design, LeastSquares
 from .model import Model, Regression
 from .supplied import Supplied
@@ -19,7 +19,7 @@ def _split_design(model: Regression, cells: Array) -> Design:
     design = model.design.take(cells)
     if model.slope is None:
         return design
-    return design.beside(Design.of(np.log(model.size[cells])[:, None]))
+    return design.hstack(Design.of(np.log(model.size_factors[cells])[:, None]))
 
 
 def regression_freedom(model: Regression) -> tuple[Array, int]:
@@ -27,11 +27,11 @@ def regression_freedom(model: Regression) -> tuple[Array, int]:
     n_cells = model.cells_per_split
     if model.rank is not None:
         present = np.isfinite(model.coefficients[:, 0])
-        freedom = np.maximum(n_cells - model.rank, 0)[:, None] * present
-        return freedom, int(np.minimum(n_cells, model.rank).sum())
+        df_resid = np.maximum(n_cells - model.rank, 0)[:, None] * present
+        return df_resid, int(np.minimum(n_cells, model.rank).sum())
     assert model.levels is not None
     assert model.absent is not None
-    freedom, full_rank = np.zeros(model.phi.shape, np.int64), 0
+    df_resid, full_rank = np.zeros(model.phi.shape, np.int64), 0
     for split in np.flatnonzero(n_cells):
         cells = model.cells_by_split[split]
         design = _split_design(model, cells)
@@ -52,8 +52,8 @@ def regression_freedom(model: Regression) -> tuple[Array, int]:
             absent = model.absent[split][:, examples[start : start + step]]
             weights = (levels @ absent == 0).T * repeats
             by_pattern.append(weights.sum(axis=1) - design.fit_each(weights)[0])
-        freedom[split] = np.concatenate(by_pattern)[pattern]
-    return freedom, full_rank
+        df_resid[split] = np.concatenate(by_pattern)[pattern]
+    return df_resid, full_rank
 
 
 def _rank_where_positive(design: Design, _: Array, means: Array) -> Array:
@@ -61,15 +61,15 @@ def _rank_where_positive(design: Design, _: Array, means: Array) -> Array:
 
 
 def _supplied_freedom(model: Supplied, counts: Counts, zero_means: Array) -> tuple[Array, int]:
-    n_observed = len(model.size) - zero_means.astype(np.int64)
+    n_observed = len(model.size_factors) - zero_means.astype(np.int64)
     if model.design is None:
         assert model.rank is not None
         return np.maximum(n_observed - model.rank, 0), model.rank
-    full_rank = LeastSquares(model.design, model.size > 0).rank
+    full_rank = LeastSquares(model.design, model.size_factors > 0).rank
     rank = np.where(n_observed > 0, full_rank, 0)
-    partly = np.flatnonzero((n_observed > 0) & (n_observed < np.count_nonzero(model.size)))
+    partly = np.flatnonzero((n_observed > 0) & (n_observed < np.count_nonzero(model.size_factors)))
     if len(partly):
-        source = counts.companions[0], counts.genes[partly]
+        source = counts.parameter_matrices[0], counts.genes[partly]
         find = partial(_rank_where_positive, model.design)
         rank[partly] = np.concatenate(
             map_columns("Finding ranks", find, [source], counts.n_threads)
@@ -86,6 +86,6 @@ def degrees_of_freedom(model: Model, counts: Counts, summary: Summary) -> tuple[
     return by_split.sum(axis=0), rank
 
 
-def variance_of(rss: Array, freedom: Array) -> Array:
+def variance_of(rss: Array, df_resid: Array) -> Array:
     """RSS / df, and NaN where nothing is left to estimate it from."""
-    return np.divide(rss, freedom, out=np.full(len(rss), np.nan), where=freedom > 0)
+    return np.divide(rss, df_resid, out=np.full(len(rss), np.nan), where=df_resid > 0)

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import blas
 
+from .._blocks.counts import Counts
 from .._blocks.parts import Block
 from .._blocks.passes import Pass
 from .._blocks.resources import require_memory
 from .._blocks.summary import Summary
 from .._kernels.compilation import Array
 from .._kernels.products import add_product
-from .counts import Counts
+from .._models.design import Design, LeastSquares
+from .._models.model import Model
 from .covariance import Covariance
-from .design import Design, LeastSquares
 from .eigen import leading_of_matrix, leading_of_operator
-from .model import Model
 from .moments import residual_moments
 from .residuals import pearson_block
 
@@ -93,7 +93,7 @@ def _iteratively(counts: Counts, model: Model, design: Design, wanted: int) -> _
         model.n_genes,
         count,
     )
-    total = residual_moments(counts, replace(model, size=size)).squared_residuals.sum()
+    total = residual_moments(counts, replace(model, size_factors=size)).squared_residuals.sum()
     return _Axes(values, vectors, total - (explained**2).sum(), fit.coefficients(cross), size)
 
 
@@ -117,7 +117,7 @@ def score_cells(
 
 def principal_components(counts: Counts, model: Model, design: Design, wanted: int) -> Components:
     n_cells, n_genes = counts.n_cells, model.n_genes
-    if n_genes == 0 or not model.size.any():
+    if n_genes == 0 or not model.size_factors.any():
         raise ValueError("The chosen genes have no counts to compute a PCA from. Choose others.")
     require_memory(
         4 * n_cells * min(wanted, n_genes, n_cells),

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.polynomial.polynomial import polyval
 
-from .._kernels.compilation import Array
-from .._kernels.smoothing import gaussian_sums
+from ..._kernels.compilation import Array
+from ..._kernels.smoothing import gaussian_sums
 
 _LEAST_GENES = 10
 _OUTLIER_SCORE = 10

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from .._blocks.counts import Counts
 from .._kernels.compilation import Array
-from .counts import Counts
-from .model import Model, Status
+from .._models.model import Model, Status
 from .moments import residual_moments
 
 
@@ -32,7 +32,7 @@ def rank_genes(
 
     `allowed` holds the positions of the genes that may be selected.
     """
-    if not model.size.any():
+    if not model.size_factors.any():
         raise ValueError("All these cells are empty, so genes cannot be ranked.")
     moments = residual_moments(counts, model)
     n_cells, informative = model.cells_per_split[:, None], model.status < Status.few_cells

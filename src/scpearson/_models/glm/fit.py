@@ -13,13 +13,13 @@ from ..._kernels.counts import DEPTH_NODES
 from ..._kernels.glm import CONVERGED, ESTIMATE_JOINTLY, KEEP, SCORE, Points
 from ..._kernels.residuals import STEEP_SLOPE
 from ..design import Design
-from ..dispersion import common_dispersion, dispersion_trend
-from ..freedom import regression_freedom
-from ..model import Regression, Status
+from ..method import FitData, Method
+from ..model import Status
 from ..nodes import PROPORTIONAL_WIDTH, SLOPED_WIDTH, DepthNodes
-from ..solver import Solution, Solver, moment_phi
-from ..sufficient import Request, Statistics, collect
-from .base import Method, Problem
+from ..regression import Regression
+from .dispersion import common_dispersion, dispersion_trend
+from .solver import Solution, Solver, moment_phi
+from .sufficient import Request, Statistics, collect
 
 _NODE_BYTES, _NODE_BYTES_PER_SPLIT = 80e6, 3e6  # Beyond this, genes are read by column.
 _GENES_PER_TASK = 1024
@@ -73,38 +73,37 @@ def _solve_on_cells(
     return results
 
 
-class _Fit:
+class GLMFitter:
     """All splits' regressions, refitted as often as the search for dispersions needs."""
 
-    def __init__(self, problem: Problem, design: Design) -> None:
-        assert problem.survey.tallies is not None
-        self.problem, self.design = problem, design
-        self.sloped = problem.depth_model == "regression"
-        n_splits, n_genes = problem.shape
+    def __init__(self, data: FitData, design: Design, *, sloped: bool) -> None:
+        self.data, self.design = data, design
+        self.sloped = sloped
+        n_splits, n_genes = data.shape
         solvers: dict[int, Solver] = {}
         nodes: dict[int, DepthNodes] = {}
-        for index, cells in enumerate(problem.cells):
+        for index, cells in enumerate(data.cells):
             if len(cells):
-                log_size = np.log(problem.size[cells])
+                log_size = np.log(data.size_factors[cells])
                 solver = solvers[index] = Solver(design.take(cells), log_size, slope=self.sloped)
                 width = SLOPED_WIDTH if self.sloped else PROPORTIONAL_WIDTH
                 if solver.depth_only:
                     nodes[index] = DepthNodes(log_size, solver.group, width)
         n_nodes = DEPTH_NODES * sum(len(each.group) for each in nodes.values())
         collected = 8 * n_nodes * n_genes <= _NODE_BYTES + _NODE_BYTES_PER_SPLIT * n_splits
-        if n_nodes > len(problem.size) or (self.sloped and not collected):
+        if n_nodes > len(data.size_factors) or (self.sloped and not collected):
             nodes = {}
         every_gene = np.arange(n_genes)
         requests = [
             Request(cells, every_gene, nodes.get(index) if collected else None)
-            for index, cells in enumerate(problem.cells)
+            for index, cells in enumerate(data.cells)
         ]
-        statistics = collect(problem.counts, problem.survey.tallies, requests)
+        statistics = collect(data.counts, data.summary, requests)
         self.splits = {
             index: _Split(
                 solver,
-                problem.cells[index],
-                np.flatnonzero(problem.survey.gene_totals[index]),
+                data.cells[index],
+                np.flatnonzero(data.summary.gene_totals[index]),
                 statistics[index],
                 nodes.get(index),
                 solver.at_nodes(nodes[index]) if collected and index in nodes else None,
@@ -119,7 +118,7 @@ class _Fit:
             for index, solver in solvers.items()
         }
         # The genes whose columns are needed: all where nothing was collected, and any steep ones.
-        self.on_cells = np.zeros(problem.shape, bool)
+        self.on_cells = np.zeros(data.shape, bool)
         for index, split in self.splits.items():
             self.on_cells[index, split.genes] = split.points is None
 
@@ -133,8 +132,7 @@ class _Fit:
             (split, *split.for_columns(), self.on_cells[index], phi[index])
             for index, split in self.splits.items()
         ]
-        counts, tallies = self.problem.counts, self.problem.survey.tallies
-        assert tallies is not None
+        counts, tallies = self.data.counts, self.data.summary
         for results in map_columns(
             "Fitting",
             partial(_solve_on_cells, work, columns, task),
@@ -169,17 +167,17 @@ class _Fit:
             starts = range(0, len(genes), _GENES_PER_TASK)
             items += [(index, genes[start : start + _GENES_PER_TASK]) for start in starts]
         with progress_bar("Fitting", len(items), "blocks") as bar:
-            map_threads(solve, items, self.problem.counts.n_threads)
+            map_threads(solve, items, self.data.counts.n_threads)
 
     def gathered(self, name: str) -> Array:
         """One field of the solutions, as splits × genes."""
-        values = np.zeros(self.problem.shape)
+        values = np.zeros(self.data.shape)
         for index, split in self.splits.items():
             values[index] = getattr(split.state, name)
         return values
 
     def model(self) -> Regression:
-        n_splits, n_genes = self.problem.shape
+        n_splits, n_genes = self.data.shape
         n_levels = max(split.solver.levels.shape[1] for split in self.splits.values())
         coefficients = np.zeros((n_splits, len(self.design.columns), n_genes))
         slope, absent = np.ones((n_splits, n_genes)), np.zeros((n_splits, n_levels, n_genes), bool)
@@ -192,9 +190,9 @@ class _Fit:
             rows.append(split.cells[cells])
             columns.append(levels)
         entries = np.concatenate(rows), np.concatenate(columns)
-        shape = len(self.problem.size), n_levels
+        shape = len(self.data.size_factors), n_levels
         status = _STATUS_OF_OUTCOME[self.gathered("outcome").astype(int)]
-        return self.problem.model(
+        return self.data.model(
             np.maximum(status, Status.absent_in_group * absent.any(axis=1)),
             design=self.design,
             coefficients=coefficients,
@@ -205,19 +203,19 @@ class _Fit:
         )
 
 
-def _starting_phi(problem: Problem, fit: _Fit) -> Array:
-    phi = np.zeros(problem.shape)
+def _starting_phi(data: FitData, fit: GLMFitter) -> Array:
+    phi = np.zeros(data.shape)
     for index, split in fit.splits.items():
         if len(split.genes):
-            mean, variance = (each[split.genes] for each in problem.mean_and_variance(index))
-            phi[index, split.genes] = moment_phi(mean, variance, problem.mean_depth(index))
+            mean, variance = (each[split.genes] for each in data.mean_and_variance(index))
+            phi[index, split.genes] = moment_phi(mean, variance, data.mean_depth(index))
     return phi
 
 
-def _shared_phi(problem: Problem, fit: _Fit, raw: Array) -> Array:
+def _shared_phi(data: FitData, fit: GLMFitter, raw: Array, dispersion: str) -> Array:
     """The trend, or the common value, from the genes that have an estimate of their own."""
     estimated = np.isfinite(raw)
-    if problem.dispersion == "common":
+    if dispersion == "common":
 
         def total_score(phi: Array, splits: Array) -> Array:
             current = fit.gathered("phi")
@@ -226,41 +224,60 @@ def _shared_phi(problem: Problem, fit: _Fit, raw: Array) -> Array:
             return np.where(estimated, fit.gathered("scores"), 0).sum(axis=1)[splits]
 
         upper = np.where(estimated, raw, 0).max(axis=1)
-        return np.full(problem.shape, common_dispersion(total_score, upper)[:, None])
+        return np.full(data.shape, common_dispersion(total_score, upper)[:, None])
 
     def trend(index: int) -> Array:
-        totals, own = problem.survey.gene_totals[index], estimated[index]
+        totals, own = data.summary.gene_totals[index], estimated[index]
         if not own.any():
             return np.zeros(len(own))
         return dispersion_trend(totals[own], raw[index, own], _TREND_WINDOW, totals)
 
-    return np.array(map_threads(trend, range(len(raw)), problem.counts.n_threads))
+    return np.array(map_threads(trend, range(len(raw)), data.counts.n_threads))
 
 
-def _fit(problem: Problem) -> Regression:
-    fit = _Fit(problem, problem.design or Design.intercept(len(problem.size)))
-    if problem.phi is None:
-        fit.solve(ESTIMATE_JOINTLY, _starting_phi(problem, fit))
+def _fit(
+    data: FitData,
+    design: Design | None = None,
+    depth_model: str = "offset",
+    dispersion: str = "trend",
+    phi: Array | None = None,
+) -> Regression:
+    fit = GLMFitter(
+        data, design or Design.intercept(len(data.size_factors)), sloped=depth_model == "regression"
+    )
+    if phi is None:
+        fit.solve(ESTIMATE_JOINTLY, _starting_phi(data, fit))
     else:
-        fit.solve(KEEP, np.full(problem.shape, problem.phi))
+        fit.solve(KEEP, np.full(data.shape, phi))
     model = fit.model()
-    has_freedom = regression_freedom(model)[0] > 0
-    raw = np.where(has_freedom & (problem.phi is None), model.phi, np.nan)
-    if problem.phi is not None:
-        phi = np.full(problem.shape, problem.phi)
-    elif not has_freedom.any():
+    has_df = model.df_by_split > 0
+    raw = np.where(has_df & (phi is None), model.phi, np.nan)
+    if phi is not None:
+        phi = np.full(data.shape, phi)
+    elif not has_df.any():
         raise ValueError(
             "The design leaves no gene any degrees of freedom, so no dispersion can be estimated. "
             "Use fewer columns, or give `phi=` or `theta=`."
         )
-    elif problem.dispersion == "gene":
+    elif dispersion == "gene":
         phi = np.nan_to_num(raw)
     else:
-        phi = _shared_phi(problem, fit, raw)
+        phi = _shared_phi(data, fit, raw, dispersion)
         fit.solve(KEEP, phi)
         model = fit.model()
-    status = np.maximum(model.status, Status.saturated * ~has_freedom).astype(np.int8)
+    status = np.maximum(model.status, Status.saturated * ~has_df).astype(np.int8)
     return replace(model, phi=phi, phi_raw=raw, status=status)
 
 
-GLM = Method(_fit, keywords=("design", "depth_model", "dispersion", "phi", "theta"), clips=False)
+GLM = Method(
+    _fit,
+    {
+        "design": (),
+        "depth_model": ("offset", "regression"),
+        "dispersion": ("trend", "gene", "common"),
+        "phi": (),
+        "theta": (),
+    },
+    clips=False,
+    dispersion="trend",
+)

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from .._kernels.compilation import Array
-from .design import Design
+from ..._kernels.compilation import Array
+from ..design import Design
 
 _MAX_CROSSED_FACTORS = 12
 

@@ -6,9 +6,9 @@ from scipy import special
 from .._kernels.compilation import Array
 
 
-def confidence_interval(variance: Array, freedom: Array, level: float) -> tuple[Array, Array]:
+def confidence_interval(variance: Array, df_resid: Array, level: float) -> tuple[Array, Array]:
     """From df · s² / σ² ~ χ²(df)."""
-    distinct, index = np.unique(np.maximum(freedom, 1), return_inverse=True)
+    distinct, index = np.unique(np.maximum(df_resid, 1), return_inverse=True)
     low, high = (
         variance * (distinct / special.chdtri(distinct, tail))[index]
         for tail in ((1 - level) / 2, (1 + level) / 2)
@@ -16,7 +16,7 @@ def confidence_interval(variance: Array, freedom: Array, level: float) -> tuple[
     return low, high
 
 
-def moderate_variances(variance: Array, freedom: Array) -> tuple[Array, float, float]:
+def moderate_variances(variance: Array, df_resid: Array) -> tuple[Array, float, float]:
     """limma's empirical Bayes: the posterior variances, the prior's df and the prior's variance."""
     from scipy.optimize import brentq
 
@@ -24,7 +24,7 @@ def moderate_variances(variance: Array, freedom: Array) -> tuple[Array, float, f
     if informs.sum() < 2:
         return variance.copy(), 0.0, float(variance[informs].sum()) or np.nan
     floored = np.maximum(variance[informs], 1e-5 * np.median(variance[informs]))
-    half = freedom[informs] / 2
+    half = df_resid[informs] / 2
     logs = np.log(floored) - special.psi(half) + np.log(half)
     excess = logs.var(ddof=1) - special.polygamma(1, half).mean()
     if excess <= 0:
@@ -33,7 +33,7 @@ def moderate_variances(variance: Array, freedom: Array) -> tuple[Array, float, f
     upper = 2 / excess + 2 / np.sqrt(excess)
     prior_half = brentq(lambda x: special.polygamma(1, x) - excess, 0.5 / excess, upper)
     prior = float(np.exp(logs.mean() + special.psi(prior_half) - np.log(prior_half)))
-    posterior = (freedom * np.nan_to_num(variance) + 2 * prior_half * prior) / (
-        freedom + 2 * prior_half
+    posterior = (df_resid * np.nan_to_num(variance) + 2 * prior_half * prior) / (
+        df_resid + 2 * prior_half
     )
     return posterior, 2 * float(prior_half), prior

@@ -11,7 +11,7 @@ from .._blocks.summary import Summary
 from .._kernels.compilation import Array
 from .._kernels.counts import LARGEST
 from .._kernels.means import inspect_means
-from .._kernels.residuals import Expected
+from .._kernels.residuals import BlockParameters
 from .model import Model, Status
 
 
@@ -44,7 +44,7 @@ class Supplied(Model):
         row, column = np.argwhere(marked)[0]
         return EntryError(message, place, block.rows.start + row, self.genes[column])
 
-    def expected(self, block: Block, summary: Summary | None = None) -> Expected:
+    def expected(self, block: Block, summary: Summary | None = None) -> BlockParameters:
         counts, means, *dispersion = block.parts
         summary = summary or Summary(block.rows)
         totals = summary.rows("mean totals", block.rows)
@@ -76,4 +76,4 @@ class Supplied(Model):
         """With the empty cells and the all-zero genes that a pass has found."""
         size = summary["mean totals"]
         status = np.where(summary["zero means"] == len(size), Status.all_zero, Status.ok)
-        return replace(self, size=size, status=status[None].astype(np.int8))
+        return replace(self, size_factors=size, status=status[None].astype(np.int8))

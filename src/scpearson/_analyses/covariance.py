@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from .._blocks.counts import Counts
 from .._blocks.parts import (
     Block,
     add_cross,
@@ -28,10 +29,9 @@ from .._kernels import products
 from .._kernels.compilation import Array
 from .._kernels.residuals import fill_departures, fill_residuals
 from .._kernels.sparse import SparseRows
+from .._models.design import Design
+from .._models.model import Model, Regression, means_of
 from .._settings import settings
-from .counts import Counts
-from .design import Design
-from .model import Model, Regression, means_of
 from .residuals import pearson_block
 
 # In ln(depth). Interpolation is then off by 3e-7 of a residual: about float32's rounding.
@@ -93,7 +93,10 @@ def _choose_grid(model: Model) -> _Grid | None:
         return None
     lowest, highest = np.log(model.size_range)
     grid = _Grid(model, lowest, int((highest - lowest) / _GRID_STEP) + 3)
-    if 2 * grid.n_points > len(model.size) or 8 * grid.n_points * model.n_genes > _MAX_GRID_BYTES:
+    if (
+        2 * grid.n_points > len(model.size_factors)
+        or 8 * grid.n_points * model.n_genes > _MAX_GRID_BYTES
+    ):
         return None
     return grid
 

@@ -12,13 +12,14 @@ from ..._kernels.compilation import Array
 from ..._kernels.glm import ESTIMATE_ONCE, KEEP
 from ..._kernels.likelihood import trigamma
 from ..design import Design
-from ..dispersion import dispersion_trend
-from ..model import Regression, Status
+from ..glm.dispersion import dispersion_trend
+from ..glm.solver import Solver, moment_phi
+from ..glm.sufficient import Request, Statistics, collect
+from ..method import FitData, Method
+from ..model import Status
 from ..nodes import PROPORTIONAL_WIDTH, SLOPED_WIDTH, DepthNodes
-from ..regularisation import TooFewGenesError, regularise, sample_by_abundance
-from ..solver import Solver, moment_phi
-from ..sufficient import Request, Statistics, collect
-from .base import Method, Problem
+from ..regression import Regression
+from .regularisation import TooFewGenesError, regularise, sample_by_abundance
 
 _LEAST_CELLS = 5
 _STEP_ONE_GENES = 2000
@@ -38,11 +39,10 @@ class _Estimates(NamedTuple):
 class _Split:
     """The statistics of one split's genes, and which of them take part in step 1."""
 
-    def __init__(self, problem: Problem, index: int, *, v2: bool) -> None:
-        tallies = problem.survey.tallies
-        assert tallies is not None
-        self.cells = problem.cells[index]
-        self.mean, self.variance = problem.mean_and_variance(index)
+    def __init__(self, data: FitData, index: int, *, v2: bool) -> None:
+        tallies = data.summary
+        self.cells = data.cells[index]
+        self.mean, self.variance = data.mean_and_variance(index)
         self.modelled = tallies.detected[index] >= _LEAST_CELLS
         self.geometric_mean = np.expm1(tallies.logs[index] / max(len(self.cells), 1))
         candidates = np.flatnonzero(self.modelled & ((self.variance > self.mean) | (not v2)))
@@ -52,17 +52,17 @@ class _Split:
                 each[candidates].astype(np.float32)
                 for each in (self.variance, self.mean, self.geometric_mean)
             )
-            candidates = candidates[np.lexsort((problem.gene_order[candidates], *keys))]
+            candidates = candidates[np.lexsort((data.gene_order[candidates], *keys))]
             abundance = np.log10(self.geometric_mean[candidates])
             candidates = candidates[sample_by_abundance(abundance, _STEP_ONE_GENES)]
         self.genes = np.sort(candidates)
         if len(self.genes) == 0:
-            raise TooFewGenesError(problem.where(index))
+            raise TooFewGenesError(data.where(index))
 
         # Sizes go on the scale of cell totals, so that their unit changes no outlier or start.
-        self.mean_depth = problem.mean_depth(index)
-        self.log_unit = np.log(self.mean_depth / problem.size[self.cells].mean())
-        log_size = np.log(problem.size[self.cells]) + self.log_unit
+        self.mean_depth = data.mean_depth(index)
+        self.log_unit = np.log(self.mean_depth / data.size_factors[self.cells].mean())
+        log_size = np.log(data.size_factors[self.cells]) + self.log_unit
         self.solver = Solver(Design.intercept(len(self.cells)), log_size, slope=not v2)
         width = PROPORTIONAL_WIDTH if v2 else SLOPED_WIDTH
         nodes = DepthNodes(log_size, self.solver.group, width)
@@ -116,20 +116,19 @@ def _step_one_v1(split: _Split, statistics: Statistics) -> _Estimates:
 
 
 def _fit(
-    step_one: Callable[[_Split, Statistics], _Estimates], problem: Problem, *, v2: bool
+    step_one: Callable[[_Split, Statistics], _Estimates], data: FitData, *, v2: bool
 ) -> Regression:
-    n_threads, tallies = problem.counts.n_threads, problem.survey.tallies
-    assert tallies is not None
-    filled = [index for index, cells in enumerate(problem.cells) if len(cells)]
-    prepared = map_threads(lambda index: _Split(problem, index, v2=v2), filled, n_threads)
+    n_threads, tallies = data.counts.n_threads, data.summary
+    filled = [index for index, cells in enumerate(data.cells) if len(cells)]
+    prepared = map_threads(lambda index: _Split(data, index, v2=v2), filled, n_threads)
     splits = dict(zip(filled, prepared, strict=True))
     nothing = Request(np.empty(0, int), np.empty(0, int), None)
-    requests = [splits[i].request if i in splits else nothing for i in range(problem.shape[0])]
-    statistics = collect(problem.counts, tallies, requests)
+    requests = [splits[i].request if i in splits else nothing for i in range(data.shape[0])]
+    statistics = collect(data.counts, tallies, requests)
 
     # Genes in too few cells keep these: the Poisson model with depth as offset.
-    intercept, slope, phi = problem.log_rates(), np.ones(problem.shape), np.zeros(problem.shape)
-    raw, floor = np.full(problem.shape, np.nan), np.zeros(problem.shape[0])
+    intercept, slope, phi = data.log_rates(), np.ones(data.shape), np.zeros(data.shape)
+    raw, floor = np.full(data.shape, np.nan), np.zeros(data.shape[0])
 
     def finish(index: int) -> None:
         split = splits[index]
@@ -147,7 +146,7 @@ def _fit(
                 split.geometric_mean[smoothed],
             )
         except TooFewGenesError:
-            raise TooFewGenesError(problem.where(index)) from None
+            raise TooFewGenesError(data.where(index)) from None
         if v2:
             intercept[index, poisson] -= np.log(split.mean[split.modelled].sum() / split.mean.sum())
             floor[index] = (statistics[index].median / 5) ** 2
@@ -156,7 +155,7 @@ def _fit(
         intercept[index, smoothed] = fitted[0] + slope[index, smoothed] * split.log_unit
 
     map_threads(finish, filled, n_threads)
-    return problem.model(
+    return data.model(
         np.where(tallies.detected >= _LEAST_CELLS, Status.ok, Status.few_cells),
         floor,
         coefficients=intercept[:, None],

@@ -14,7 +14,7 @@ from .._blocks.resources import serial_blas
 from .._blocks.summary import Summary
 from .._kernels import products
 from .._kernels.compilation import Array
-from .design import LARGEST_VALUE, Design, LeastSquares
+from .._models.design import LARGEST_VALUE, Design, LeastSquares
 from .residuals import Layout
 
 # Σy² − ‖Qᵀy‖² keeps about ten digits while it is above this share of Σy².

@@ -14,10 +14,10 @@ from .._blocks.summary import Summary
 from .._kernels.compilation import Array
 from .._kernels.means import LEAST_MEAN, fill_means
 from .._kernels.products import add_product
-from .._kernels.residuals import Expected
+from .._kernels.residuals import BlockParameters
 from .._kernels.sparse import SparseRows
+from .count_summary import members
 from .design import Design, distinct
-from .survey import members
 
 _MAX_RATE_BYTES = 2**27
 
@@ -38,7 +38,7 @@ class Status(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Model(ABC):
-    size: Array  # per cell; 0 marks an empty cell
+    size_factors: Array  # per cell; 0 marks an empty cell
     split: Array  # per cell
     phi: Array  # splits × genes
     status: Array  # splits × genes
@@ -58,11 +58,11 @@ class Model(ABC):
     @cached_property
     def cells_by_split(self) -> list[Array]:
         """Without the empty cells."""
-        return members(np.where(self.size > 0, self.split, -1), self.n_splits)
+        return members(np.where(self.size_factors > 0, self.split, -1), self.n_splits)
 
     @property
     def cells_per_split(self) -> Array:
-        return np.bincount(self.split[self.size > 0], minlength=self.n_splits)
+        return np.bincount(self.split[self.size_factors > 0], minlength=self.n_splits)
 
     @property
     def strata(self) -> "Strata | None":
@@ -74,10 +74,10 @@ class Model(ABC):
         return 0
 
     def sizes(self, block: Block) -> Array:
-        return self.size[block.rows]
+        return self.size_factors[block.rows]
 
     @abstractmethod
-    def expected(self, block: Block, summary: Summary | None = None) -> Expected:
+    def expected(self, block: Block, summary: Summary | None = None) -> BlockParameters:
         """The parameters of a block. A model may note in `summary` what it learns on the way."""
 
     def select(self, genes: Array) -> Self:
@@ -88,8 +88,8 @@ class Model(ABC):
 
     def _expected(
         self, split: Array, scale: Array, means: Array, mean_row: Array, phi: Array | None = None
-    ) -> Expected:
-        return Expected(
+    ) -> BlockParameters:
+        return BlockParameters(
             frozen(scale, np.float64),
             frozen(means),
             frozen(mean_row, np.int32),
@@ -134,6 +134,12 @@ class Regression(Model):
         )
 
     @property
+    def df_by_split(self) -> Array:
+        from .df_resid import regression_freedom
+
+        return regression_freedom(self)[0]
+
+    @property
     def is_consistent(self) -> bool:
         """Whether the shapes agree, as the kernels take for granted."""
         n_columns = 1 if self.design is None else len(self.design.columns)
@@ -147,13 +153,16 @@ class Regression(Model):
                 or self.absent is None
                 or self.levels.shape[1] == self.absent.shape[1]
             )
-            and all(np.isfinite(each).all() and each.min() >= 0 for each in (self.size, self.phi))
+            and all(
+                np.isfinite(each).all() and each.min() >= 0
+                for each in (self.size_factors, self.phi)
+            )
         )
 
     @cached_property
     def _terms(self) -> tuple[sparse.csr_array, Array]:
         """The design and its coefficients, with absence as further columns worth −inf."""
-        matrix = (self.design or Design.intercept(len(self.size))).matrix
+        matrix = (self.design or Design.intercept(len(self.size_factors))).matrix
         if self.levels is None or self.absent is None:
             return matrix, frozen(self.coefficients)
         coefficients = np.concatenate(
@@ -195,18 +204,18 @@ class Regression(Model):
     @property
     def size_range(self) -> tuple[float, float]:
         """Bounds on the sizes of the cells that are not empty."""
-        return self.size[self.size > 0].min(), self.size.max()
+        return self.size_factors[self.size_factors > 0].min(), self.size_factors.max()
 
     @property
     def typical_size(self) -> float:
-        return float(self.size.mean())
+        return float(self.size_factors.mean())
 
-    def by_stratum(self, block: Block) -> Expected:
+    def by_stratum(self, block: Block) -> BlockParameters:
         assert self.strata is not None
         code = self.strata.code[block.rows]
         return self._expected(self.split[block.rows], self.sizes(block), self.strata.rates, code)
 
-    def at_sizes(self, stratum: Array, size: Array) -> Expected:
+    def at_sizes(self, stratum: Array, size: Array) -> BlockParameters:
         """The parameters of imagined cells."""
         assert self.strata is not None
         split = self.strata.split[stratum]
@@ -215,7 +224,7 @@ class Regression(Model):
         terms = from_scipy(self._terms[0][self.strata.first_cell[stratum]])
         return self._in_full(terms, split, size)
 
-    def _in_full(self, terms: SparseRows, split: Array, size: Array) -> Expected:
+    def _in_full(self, terms: SparseRows, split: Array, size: Array) -> BlockParameters:
         means = self._means(terms, split, size)
         return self._expected(split, np.ones(len(size)), means, np.arange(len(size)))
 
@@ -223,7 +232,7 @@ class Regression(Model):
     def row_bytes(self) -> int:
         return 0 if self.strata is not None and self.slope is None else 8 * self.n_genes
 
-    def expected(self, block: Block, summary: Summary | None = None) -> Expected:
+    def expected(self, block: Block, summary: Summary | None = None) -> BlockParameters:
         if not self.row_bytes:
             return self.by_stratum(block)
         terms = slice_rows(self._term_rows, block.rows)
@@ -242,7 +251,7 @@ class OwnDepth(Regression):
 
     @property
     def size_range(self) -> tuple[float, float]:
-        return self.least_size, self.size.max()
+        return self.least_size, self.size_factors.max()
 
     @property
     def typical_size(self) -> float:
@@ -258,5 +267,5 @@ def block_totals(block: Block) -> Array:
     return totals[:, 0]
 
 
-def means_of(expected: Expected) -> Array:
+def means_of(expected: BlockParameters) -> Array:
     return expected.scale[:, None] * expected.means[expected.mean_row]

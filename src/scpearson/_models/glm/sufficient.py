@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from .._blocks.parts import Block, frozen, take
-from .._blocks.passes import Pass
-from .._blocks.summary import Summary
-from .._kernels import counts as kernels
-from .._kernels.compilation import Array
-from .._kernels.counts import DEPTH_NODES, FINE_BINS_PER_OCTAVE, LOWEST_OCTAVE, VALUE_NODES
-from .counts import Counts
-from .nodes import DepthNodes, chebyshev_rule
-from .survey import Tallies, members
+from ..._blocks.counts import Counts
+from ..._blocks.parts import Block, frozen, take
+from ..._blocks.passes import Pass
+from ..._blocks.summary import Summary
+from ..._kernels import counts as kernels
+from ..._kernels.compilation import Array
+from ..._kernels.counts import DEPTH_NODES, FINE_BINS_PER_OCTAVE, LOWEST_OCTAVE, VALUE_NODES
+from ..count_summary import CountHistogram, members
+from ..nodes import DepthNodes, chebyshev_rule
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Request:
 class _Collector:
     """Lays out, adds up and finishes the sums of one request."""
 
-    def __init__(self, request: Request, tallies: Tallies, split: int) -> None:
+    def __init__(self, request: Request, tallies: CountHistogram, split: int) -> None:
         self.request, self._split = request, split
         greatest = tallies.greatest_other[split, request.genes]
         least = tallies.least_other[split, request.genes]
@@ -71,7 +71,7 @@ class _Collector:
             for name in sums.keys() & {"depth", "squares"}:
                 kernels.add_depth_moments(counts, piece, position, name == "squares", sums[name])
 
-    def finish(self, summary: Summary, tallies: Tallies) -> "Statistics":
+    def finish(self, summary: Summary, tallies: CountHistogram) -> "Statistics":
         request = self.request
         sums = {
             name: summary.pop((name, self._split), shape) for name, shape in self.shapes.items()
@@ -134,7 +134,7 @@ def _add(split: Array, collectors: list[_Collector], block: Block, summary: Summ
             collector.add(block, cells, summary)
 
 
-def collect(counts: Counts, tallies: Tallies, requests: list[Request]) -> list[Statistics]:
+def collect(counts: Counts, tallies: CountHistogram, requests: list[Request]) -> list[Statistics]:
     """One request, and one result, for each split."""
     collectors = [_Collector(request, tallies, index) for index, request in enumerate(requests)]
     split = np.full(counts.n_cells, -1, np.int32)

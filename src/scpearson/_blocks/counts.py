@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .._blocks.fingerprints import add_fingerprints, guarded_rows
-from .._blocks.matrices import Matrix
-from .._blocks.parts import Block, as_dense, as_sparse, frozen, take
-from .._blocks.passes import EntryError, Pass, run
-from .._blocks.summary import Summary
 from .._kernels import counts as kernels
 from .._kernels.compilation import Array
 from .._kernels.sparse import SparseRows
+from .fingerprints import add_fingerprints, guarded_rows
+from .matrices import Matrix
+from .parts import Block, as_dense, as_sparse, frozen, take
+from .passes import EntryError, Pass, run
+from .summary import Summary
 
 
 class CountError(EntryError):
@@ -37,7 +37,7 @@ class _Reader:
     allow_fractional: bool
     advice: str
     columns: Array | None = None  # of the genes in the matrix, which may hold more
-    genes: Array | None = None  # of the genes in the companions
+    genes: Array | None = None  # of the genes in the parameter_matrices
 
     def check(self, counts: SparseRows, first_row: int) -> None:
         invalid, fractional = kernels.count_faults(counts.data)
@@ -60,8 +60,8 @@ class _Reader:
             raise CountError(message, self.place, first_row + row, column)
 
     def narrow(self, counts: SparseRows, block: Block) -> Block:
-        companions = (as_dense(take(part, self.genes)) for part in block.parts[1:])
-        return Block(block.rows, (take(counts, self.columns), *companions))
+        parameter_matrices = (as_dense(take(part, self.genes)) for part in block.parts[1:])
+        return Block(block.rows, (take(counts, self.columns), *parameter_matrices))
 
     def summarise(
         self,
@@ -100,7 +100,7 @@ class _Audit:
 
 @dataclass(frozen=True)
 class Counts:
-    """A count matrix, with any `companions` of the same shape, such as supplied means.
+    """A count matrix, with any `parameter_matrices` of the same shape, such as supplied means.
 
     The first pass over it, or over a selection from it, checks every entry, and hands the totals
     of all its rows and columns to `verify`.
@@ -109,7 +109,7 @@ class Counts:
     matrix: Matrix
     n_threads: int
     _reader: _Reader
-    companions: tuple[Matrix, ...] = ()
+    parameter_matrices: tuple[Matrix, ...] = ()
     _audit: _Audit = field(default_factory=lambda: _Audit(None))
 
     @classmethod
@@ -120,13 +120,13 @@ class Counts:
         *,
         allow_fractional: bool,
         columns: Array | None = None,
-        companions: tuple[Matrix, ...] = (),
+        parameter_matrices: tuple[Matrix, ...] = (),
         verify: Callable[[Array, Array], None] | None = None,
         advice: str = "",
     ) -> "Counts":
         """`advice` replaces the usual way out in the errors about bad entries."""
         reader = _Reader(matrix.place, allow_fractional, advice, columns)
-        return cls(matrix, n_threads, reader, companions, _Audit(verify))
+        return cls(matrix, n_threads, reader, parameter_matrices, _Audit(verify))
 
     @property
     def allows_fractional(self) -> bool:
@@ -144,12 +144,12 @@ class Counts:
 
     @property
     def genes(self) -> Array:
-        """Where the genes are among those before any selection, and so in the companions."""
+        """Where the genes are among those before any selection, and so in the other matrices."""
         return np.arange(len(self.columns)) if self._reader.genes is None else self._reader.genes
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
-        return self.matrix, *self.companions
+        return self.matrix, *self.parameter_matrices
 
     @property
     def in_memory(self) -> bool:
@@ -164,7 +164,7 @@ class Counts:
     def run(
         self, job: Pass | None = None, *, split: Array | None = None, fingerprint: bool = False
     ) -> Summary:
-        """Run `job` on blocks of (counts, *companions).
+        """Run `job` on blocks of (counts, *parameter_matrices).
 
         With `split` the summary has "cell totals" and, by split, "gene totals". With
         `fingerprint` it has what `lazy` needs.

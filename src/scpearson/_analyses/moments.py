@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._blocks.counts import Counts
 from .._blocks.parts import Block, frozen
 from .._blocks.passes import Pass
 from .._blocks.resources import map_threads
 from .._blocks.summary import Summary
 from .._kernels import residuals as kernels
 from .._kernels.compilation import Array
-from .counts import Counts
-from .model import Model, Regression
-from .nodes import SLOPED_WIDTH, DepthNodes
-from .survey import members
+from .._models.count_summary import members
+from .._models.model import Model, Regression
+from .._models.nodes import SLOPED_WIDTH, DepthNodes
 
 # A gene with a kink takes the cells of one piece singly, so large strata get narrow pieces.
 _NARROW_WIDTH, _LARGE_STRATUM = 0.25, 2000
@@ -44,12 +44,12 @@ def _add_zeros(model: Regression, sums: Array, n_threads: int) -> float:
     """Add the sums that there would be if every count were zero."""
     strata = model.strata
     assert strata is not None
-    active = np.flatnonzero(model.size)
-    log_size = np.log(model.size[active])
+    active = np.flatnonzero(model.size_factors)
+    log_size = np.log(model.size_factors[active])
     width = _NARROW_WIDTH if len(active) > _LARGE_STRATUM * len(strata.split) else SLOPED_WIDTH
     nodes = DepthNodes(log_size, strata.code[active], width)
     sloped = len(strata.slope) > 0
-    depths = log_size if sloped else model.size[active]
+    depths = log_size if sloped else model.size_factors[active]
     node_depths = nodes.log_size if sloped else np.exp(nodes.log_size)
     pieces = members(nodes.piece, len(nodes.group))
 

@@ -1,0 +1,1 @@
+"""SCTransform v1 and v2."""
