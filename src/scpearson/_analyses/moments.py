@@ -51,7 +51,7 @@ def _add_zeros(model: Regression, sums: Array, n_threads: int) -> float:
     sloped = len(strata.slope) > 0
     depths = log_size if sloped else model.size_factors[active]
     node_depths = nodes.log_size if sloped else np.exp(nodes.log_size)
-    pieces = members(nodes.piece, len(nodes.group))
+    pieces = members(nodes.interval, len(nodes.group))
 
     def add(genes: slice) -> float:
         clipped = 0.0

@@ -92,25 +92,25 @@ def _add_chebyshev(position: float, weight: float, out: Array) -> None:
 
 
 @kernel
-def add_column_moments(counts: Array, piece: Array, position: Array, out: Array) -> None:
-    """As `add_depth_moments`, from dense genes × cells into out[gene, piece, k]."""
+def add_column_moments(counts: Array, interval: Array, position: Array, out: Array) -> None:
+    """As `add_depth_moments`, from dense genes × cells into out[gene, interval, k]."""
     for gene in range(len(counts)):
-        for cell in range(len(piece)):
+        for cell in range(len(interval)):
             if counts[gene, cell] != 0:
-                _add_chebyshev(position[cell], counts[gene, cell], out[gene, piece[cell]])
+                _add_chebyshev(position[cell], counts[gene, cell], out[gene, interval[cell]])
 
 
 @kernel
 def add_depth_moments(
-    counts: SparseRows, piece: Array, position: Array, squared: bool, out: Array
+    counts: SparseRows, interval: Array, position: Array, squared: bool, out: Array
 ) -> None:
-    """out[piece, gene, k] += y · Tₖ(the cell's position in its piece of log depth), or y²."""
+    """out[interval, gene, k] += y · Tₖ(the cell's position in its interval of log depth), or y²."""
     basis = np.empty(DEPTH_NODES)
-    for cell in range(len(piece)):
+    for cell in range(len(interval)):
         genes, values = row(counts, cell)
         basis[:] = 0.0
         _add_chebyshev(position[cell], 1.0, basis)
-        moments = out[piece[cell]]
+        moments = out[interval[cell]]
         for entry in range(len(genes)):
             gene, value = genes[entry], np.float64(values[entry])
             value = value * value if squared else value

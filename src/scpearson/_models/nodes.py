@@ -34,7 +34,7 @@ def _extremes(values: Array, codes: Array) -> tuple[Array, Array]:
 
 
 class DepthNodes:
-    """Each group's range of log depth, cut into pieces that have nodes of their own."""
+    """Each group's range of log depth, cut into intervals that have nodes of their own."""
 
     def __init__(self, log_size: Array, group: Array, width: float) -> None:
         group = group.astype(np.int64)
@@ -42,22 +42,22 @@ class DepthNodes:
         span = np.maximum(high - low, 1e-9) * (1 + 1e-9)
         cut = ((log_size - low[group]) * (np.ceil(span / width) / span)[group]).astype(np.int64)
         stride = cut.max() + 1
-        piece, keys = pd.factorize(group * stride + cut, sort=True)
-        low, high = _extremes(log_size, piece)
+        interval, keys = pd.factorize(group * stride + cut, sort=True)
+        low, high = _extremes(log_size, interval)
         middle, radius = (low + high) / 2, (high - low) / 2
         nodes = chebyshev_rule(DEPTH_NODES)[0]
 
-        self.piece = piece.astype(np.int32)  # per cell
+        self.interval = interval.astype(np.int32)  # per cell
         self.position = np.clip(
-            (log_size - middle[piece]) / np.maximum(radius, 1e-14)[piece], -1, 1
+            (log_size - middle[interval]) / np.maximum(radius, 1e-14)[interval], -1, 1
         )
-        self.group = keys // stride  # per piece, ascending
-        self.log_size = middle[:, None] + radius[:, None] * nodes  # pieces × nodes
-        self.weights = self.weigh(np.ones((1, len(piece)))).reshape(self.log_size.shape)
+        self.group = keys // stride  # per interval, ascending
+        self.log_size = middle[:, None] + radius[:, None] * nodes  # intervals × nodes
+        self.weights = self.weigh(np.ones((1, len(interval)))).reshape(self.log_size.shape)
 
     def weigh(self, values: Array) -> Array:
         """From rows of values at the cells to rows of weights at all the nodes."""
         moments = np.zeros((len(values), *self.log_size.shape))
-        add_column_moments(values, self.piece, self.position, moments)
+        add_column_moments(values, self.interval, self.position, moments)
         weights = moments.reshape(-1, DEPTH_NODES) @ chebyshev_rule(DEPTH_NODES)[1]
         return weights.reshape(len(values), self.log_size.size)

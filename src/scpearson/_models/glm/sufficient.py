@@ -67,9 +67,12 @@ class _Collector:
         if request.nodes is not None:
             first = np.searchsorted(request.cells, block.rows.start)
             own = slice(first, first + len(cells))
-            piece, position = frozen(request.nodes.piece[own]), frozen(request.nodes.position[own])
+            interval, position = (
+                frozen(request.nodes.interval[own]),
+                frozen(request.nodes.position[own]),
+            )
             for name in sums.keys() & {"depth", "squares"}:
-                kernels.add_depth_moments(counts, piece, position, name == "squares", sums[name])
+                kernels.add_depth_moments(counts, interval, position, name == "squares", sums[name])
 
     def finish(self, summary: Summary, tallies: CountHistogram) -> "Statistics":
         request = self.request
