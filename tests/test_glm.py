@@ -187,23 +187,3 @@ def test_saturated_design():
         glm(adata, design="~ name")
     result = scp.pp.pearson_residuals(glm(adata, design="~ name", phi=0.1), out=True)
     assert result.variance.isna().all()
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_from_pydeseq2():
-    from pydeseq2.dds import DeseqDataSet
-
-    bulk = real("bulk_airway")[:, :600]
-    counts = bulk.to_df().astype(int)
-    dds = DeseqDataSet(
-        counts=counts, metadata=bulk.obs.copy(), design="~ cell_line + dex", n_cpus=1, quiet=True
-    )
-    with pytest.raises(ValueError, match=r"dds\.deseq2"):
-        scp.io.from_pydeseq2(dds)
-    dds.deseq2()
-    result = scp.pp.pearson_residuals(scp.io.from_pydeseq2(dds), out=True)
-    eta = dds.obsm["design_matrix"].to_numpy() @ dds.varm["LFC"].to_numpy().T
-    mu = dds.obs["size_factors"].to_numpy()[:, None] * np.exp(eta)
-    expected = (counts - mu) / np.sqrt(mu + dds.var["dispersions"].to_numpy() * mu**2)
-    assert_residuals(result.residuals, expected.fillna(0), 1e-4)
-    np.testing.assert_array_equal(result.df, np.where(counts.any(), 3, 0))

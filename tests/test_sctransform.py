@@ -2,7 +2,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from support import dense, from_r, layer, means, real, refused
+from support import dense, from_r, layer, real, refused
 
 import scpearson as scp
 from scpearson._models.sctransform.regularisation import regularise
@@ -99,11 +99,13 @@ def test_corrected_counts(adata, small_blocks, method, split_by):
     groups = adata.obs["batch"] if split_by else np.zeros(adata.n_obs)
     depth = np.exp(np.log(size).groupby(groups, observed=True).median().min())
     assert adata.uns["corrected_counts"]["target_depth"] == pytest.approx(depth)
-    at_depth = adata.copy()
-    at_depth.obs["nb_size_factor"] = np.where(size > 0, depth, 0)
-    mu = means(at_depth)
-    phi = adata.varm["nb_phi"].T[adata.obs["nb_split"]] if split_by else adata.var["nb_phi"]
-    value = mu + layer(adata, clip=np.inf) * np.sqrt(mu + np.asarray(phi) * mu**2)
+    split = adata.obs["nb_split"].to_numpy() if split_by else np.zeros(adata.n_obs, int)
+    per_gene = adata.varm if split_by else adata.var
+    phi = np.atleast_2d(per_gene["nb_phi"].T)[split]
+    slope = np.atleast_2d(per_gene["nb_slope"].T)[split] if method == "sct_v1" else 1
+    mu = depth**slope * np.exp(adata.varm["nb_coefficients"].T[split])
+    mu[size.isna()] = 0
+    value = mu + layer(adata, clip=np.inf) * np.sqrt(mu + phi * mu**2)
     assert adata.layers["corrected_counts"].format == "csr"
     np.testing.assert_array_equal(dense(adata.layers["corrected_counts"]), value.round().clip(0))
     with refused(adata, "target_depth"):
