@@ -1,20 +1,14 @@
-"""Fits made by other packages."""
+"""Fits made by PyDESeq2."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
-from scipy import sparse
 
-from ._anndata import places
-from ._anndata.arguments import read_labels
-from ._anndata.fitting import describe_fit, open_counts, prepare_fit
-from ._anndata.guards import public
-from ._models.design import Design
-from ._models.model import Status
-
-__all__ = ["from_pydeseq2"]
+from .._anndata import places
+from .._anndata.guards import public
+from .._anndata.importing import store_regression
+from .._models.design import Design
 
 
 @public
@@ -59,25 +53,18 @@ def from_pydeseq2(dds: Any) -> AnnData:
     adata = AnnData(dds.X.copy(), obs=dds.obs.copy(), var=dds.var.copy())
     matrix, coefficients = dds.obsm["design_matrix"], np.asarray(dds.varm["LFC"], np.float64).T
     phi, size = dds.var["dispersions"].to_numpy(float), dds.obs["size_factors"].to_numpy(float)
-    counts = open_counts(adata, "X", allow_fractional=False, n_jobs=None)
-    data = prepare_fit(adata, counts, "analytic", read_labels(adata, None, ""), size)
-    all_zero = data.summary.gene_totals[0] == 0
+    all_zero = ~dds.X.any(axis=0)
     if (unfitted := ~all_zero & ~np.isfinite(phi + coefficients.sum(axis=0))).any():
         raise ValueError(
             f"PyDESeq2 has no estimate for {adata.var_names[unfitted][0]!r}. Drop such genes first."
         )
-    model = data.model(
+    store_regression(
+        adata,
+        size_factors=size,
         design=Design.of(np.asarray(matrix, np.float64), getattr(matrix, "columns", None)),
-        coefficients=np.where(all_zero, 0, coefficients)[None],
-        levels=sparse.csr_array(np.ones((adata.n_obs, 1), np.float32)),
-        absent=all_zero[None, None],
-        phi=np.where(all_zero, 0, phi)[None],
+        coefficients=np.where(all_zero, 0, coefficients),
+        phi=np.where(all_zero, 0, phi),
+        method="pydeseq2",
+        formula=dds.design if isinstance(getattr(dds, "design", None), str) else "array",
     )
-    saturated = Status.saturated * (model.df_by_split == 0)
-    model = replace(model, status=np.maximum(model.status, saturated).astype(np.int8))
-    text = dds.design if isinstance(getattr(dds, "design", None), str) else "array"
-    fit = describe_fit(
-        data, model, "glm", dispersion="gene", size_factors="obs.size_factors", design=text
-    )
-    places.write(adata, replace(fit, settings={**fit.settings, "method": "pydeseq2"}).changes())
     return adata

@@ -1,0 +1,1 @@
+"""Saving an AnnData whose matrices may still be on disk."""
