@@ -43,7 +43,7 @@ class LinearFit(NamedTuple):
     rss: Array
     n_observed: Array
     rank: Array
-    coefficients: Array  # genes × columns
+    coefficients: Array  # genes × columns of the centred design
     orthogonality: Array  # the largest |xᵀWe| / (‖x‖ ‖y‖) over the design's columns
 
 
@@ -61,10 +61,11 @@ def _add_cross(
     add_cross(design.block(block.rows), values, weights[block.rows], cross, squares)
 
 
-def _fit_together(
+def _fit_jointly(
     response: Response, design: Design, shared: LeastSquares, n_threads: int
 ) -> tuple[LinearFit, Array]:
-    """From XᵀWY and Σwy² alone, and which genes that does not serve."""
+    """Fit from XᵀWY and Σwy² alone. Also marks the genes that need a fit of their own: those
+    with missing values, or with an RSS too small to get by subtraction."""
     weights, n_genes = response.cell_weights, len(response.columns)
     everything = np.array_equal(response.columns, np.arange(response.values.shape[1]))
     summarise = partial(_add_cross, design, weights, None if everything else response.columns)
@@ -78,18 +79,18 @@ def _fit_together(
     rss = squares - (shared.coordinates(cross) ** 2).sum(axis=0)
     coefficients = shared.coefficients(cross)
     gram = (design.matrix.T @ (design.matrix * weights[:, None])).toarray()
-    slack = _scaled(cross - gram @ coefficients, shared.column_norms[:, None], squares)
+    orthogonality = _scaled(cross - gram @ coefficients, shared.column_norms[:, None], squares)
     fit = LinearFit(
         rss,
         np.full(n_genes, np.count_nonzero(weights)),
         np.full(n_genes, shared.rank),
         coefficients.T.copy(),
-        slack.max(axis=0, initial=0),
+        orthogonality.max(axis=0, initial=0),
     )
     return fit, ~complete | (rss < _CANCELLATION * shared.condition * squares)
 
 
-def _fit_apart(
+def _fit_gene_by_gene(
     design: Design,
     cell_weights: Array,
     places: list[tuple[str, Array]],
@@ -113,9 +114,9 @@ def _fit_apart(
     rank, rss, coefficients = design.fit_each(weights, values)
     cross = design.matrix.T @ (weights.T * (values.T - design.matrix @ coefficients.T))
     norms = np.sqrt(design.matrix.power(2).T @ weights.T)
-    slack = _scaled(cross, norms, np.einsum("gc,gc,gc->g", weights, values, values))
+    orthogonality = _scaled(cross, norms, np.einsum("gc,gc,gc->g", weights, values, values))
     return LinearFit(
-        rss, (weights > 0).sum(axis=1), rank, coefficients, slack.max(axis=0, initial=0)
+        rss, (weights > 0).sum(axis=1), rank, coefficients, orthogonality.max(axis=0, initial=0)
     )
 
 
@@ -124,17 +125,19 @@ def fit_linear(
     response: Response, design: Design, shared: LeastSquares, n_threads: int
 ) -> LinearFit:
     """`shared` is the factorisation under the response's cell weights."""
+    if (centred := design.centred.design) is not design:
+        design, shared = centred, LeastSquares(centred, response.cell_weights)
     fit, genes = None, np.arange(len(response.columns))
     if response.entry_weights is None:
-        fit, apart = _fit_together(response, design, shared, n_threads)
-        if not apart.any():
+        fit, remaining = _fit_jointly(response, design, shared, n_threads)
+        if not remaining.any():
             return fit
-        genes = genes[apart]
+        genes = genes[remaining]
     sources = [(matrix, columns[genes]) for matrix, columns in response.sources]
     places = [(matrix.place, columns) for matrix, columns in sources]
-    fit_genes = partial(_fit_apart, design, response.cell_weights, places)
-    pieces = map_columns("Fitting", fit_genes, sources, n_threads)
-    refit = LinearFit(*map(np.concatenate, zip(*pieces, strict=True)))
+    fit_genes = partial(_fit_gene_by_gene, design, response.cell_weights, places)
+    batches = map_columns("Fitting", fit_genes, sources, n_threads)
+    refit = LinearFit(*map(np.concatenate, zip(*batches, strict=True)))
     if fit is None:
         return refit
     for target, values in zip(fit, refit, strict=True):
@@ -169,7 +172,8 @@ def linear_residuals(
     """y − Xβ, and NaN where a value or its weight is missing."""
     matrices, columns = map(list, zip(*response.sources, strict=True))
     negated = np.ascontiguousarray(-fit.coefficients.T)
-    make = partial(_residual_block, design, negated, response.cell_weights, columns, layout)
+    centred = design.centred.design
+    make = partial(_residual_block, centred, negated, response.cell_weights, columns, layout)
     if lazy:
         seen = run(Pass("Reading values", add_fingerprints), matrices, n_threads)
         return guarded_rows(make, matrices, np.empty((0, layout.width), layout.dtype), seen)

@@ -1,8 +1,8 @@
 """Weighted least squares with limma's rule for the rank.
 
 Cells that share their discrete design columns form a group. Every vector splits into its group
-means and the rest, and only continuous columns have a rest. So the factorisation of a design with
-hundreds of levels costs little more per cell than that of its continuous columns.
+means and the deviations from them, and only continuous columns have deviations. So factorising a
+design with hundreds of levels costs little more per cell than factorising its continuous columns.
 """
 
 from typing import NamedTuple
@@ -21,12 +21,14 @@ class Grouped(NamedTuple):
     group: Array  # per cell
     table: Array  # columns × groups; 0 in the rows of covariates
     covariates: Array  # covariates × cells
-    covariate_columns: Array
+    covariate_columns: Array  # the position of each covariate in the design
 
 
-class Factors(NamedTuple):
-    weights: Array
-    mass: Array  # the weight of each group
+class Factorisation(NamedTuple):
+    """The QR factorisation of a weighted design."""
+
+    weights: Array  # per cell
+    group_weights: Array  # the sum of the weights in each group
     within: Array  # orthonormal rows that span the covariates about their group means
     basis: Array  # orthonormal rows that span the design, in (groups, within) coordinates
     triangle: Array  # design[:, j] = Σₖ triangle[j, k] · basis[k]; a zero diagonal marks aliasing
@@ -44,11 +46,11 @@ def _dot(left: Array, right: Array) -> float:
 def _project_out(vector: Array, basis: Array, count: int, coordinates: Array) -> None:
     for index in range(count):
         direction = basis[index]
-        share = _dot(direction, vector)
-        if share != 0:
-            coordinates[index] += share
+        projection = _dot(direction, vector)
+        if projection != 0:
+            coordinates[index] += projection
             for entry in range(len(vector)):
-                vector[entry] -= share * direction[entry]
+                vector[entry] -= projection * direction[entry]
 
 
 @kernel
@@ -72,19 +74,23 @@ def _orthonormalise(vectors: Array, tolerance: float) -> Array:
 
 
 @kernel
-def _split(
-    values: Array, group: Array, weights: Array, mass: Array, between: Array, within: Array
+def _split_by_group(
+    values: Array, group: Array, weights: Array, group_weights: Array, between: Array, within: Array
 ) -> None:
-    """Write √mass · the group means into `between`, and √weight · the rest into `within`."""
+    """Split `values`, one per cell, into their group means and the deviations from those.
+
+    Adds √group weight · mean to `between` (per group), and sets `within` (per cell) to
+    √weight · deviation.
+    """
     for cell in range(len(group)):
         within[cell] = values[cell] if weights[cell] > 0 else 0.0
     for _ in range(2):  # The second round removes the rounding error of the first.
-        means = np.zeros(len(mass))
+        means = np.zeros(len(group_weights))
         for cell in range(len(group)):
             means[group[cell]] += weights[cell] * within[cell]
-        for index in range(len(mass)):
-            means[index] = means[index] / mass[index] if mass[index] > 0 else 0.0
-            between[index] += np.sqrt(mass[index]) * means[index]
+        for index in range(len(group_weights)):
+            means[index] = means[index] / group_weights[index] if group_weights[index] > 0 else 0.0
+            between[index] += np.sqrt(group_weights[index]) * means[index]
         for cell in range(len(group)):
             within[cell] -= means[group[cell]]
     for cell in range(len(group)):
@@ -92,38 +98,47 @@ def _split(
 
 
 @kernel
-def factorise(design: Grouped, weights: Array) -> Factors:
+def factorise(design: Grouped, weights: Array) -> Factorisation:
     n_columns, n_groups = design.table.shape
-    mass = np.zeros(n_groups)
+    group_weights = np.zeros(n_groups)
     for cell in range(len(weights)):
-        mass[design.group[cell]] += weights[cell]
+        group_weights[design.group[cell]] += weights[cell]
     within = np.empty(design.covariates.shape)
     basis = np.zeros((n_columns, n_groups + len(within)))
     for column in range(n_columns):
         for index in range(n_groups):
-            basis[column, index] = np.sqrt(mass[index]) * design.table[column, index]
+            basis[column, index] = np.sqrt(group_weights[index]) * design.table[column, index]
     for index, column in enumerate(design.covariate_columns):
-        _split(design.covariates[index], design.group, weights, mass, basis[column], within[index])
+        _split_by_group(
+            design.covariates[index],
+            design.group,
+            weights,
+            group_weights,
+            basis[column],
+            within[index],
+        )
     coordinates = _orthonormalise(within, _ROUNDING)
     for index, column in enumerate(design.covariate_columns):
         for other in range(len(within)):
             basis[column, n_groups + other] = coordinates[index, other]
-    return Factors(weights, mass, within, basis, _orthonormalise(basis, RANK_TOLERANCE))
+    return Factorisation(
+        weights, group_weights, within, basis, _orthonormalise(basis, RANK_TOLERANCE)
+    )
 
 
 @kernel
-def _solve(design: Grouped, factors: Factors, values: Array, coefficients: Array) -> float:
+def _solve(design: Grouped, qr: Factorisation, values: Array, coefficients: Array) -> float:
     """Write the coefficients, 0 where aliased, and return the residual sum of squares."""
-    between, within = np.zeros(factors.basis.shape[1]), np.empty(len(values))
-    _split(values, design.group, factors.weights, factors.mass, between, within)
+    between, within = np.zeros(qr.basis.shape[1]), np.empty(len(values))
+    _split_by_group(values, design.group, qr.weights, qr.group_weights, between, within)
     total = _dot(between, between) + _dot(within, within)
-    _project_out(within, factors.within, len(factors.within), between[len(factors.mass) :])
-    _project_out(between, factors.basis, len(factors.basis), coefficients)
+    _project_out(within, qr.within, len(qr.within), between[len(qr.group_weights) :])
+    _project_out(between, qr.basis, len(qr.basis), coefficients)
     for column in range(len(coefficients) - 1, -1, -1):
-        if factors.triangle[column, column] > 0:
-            coefficients[column] /= factors.triangle[column, column]
+        if qr.triangle[column, column] > 0:
+            coefficients[column] /= qr.triangle[column, column]
             for earlier in range(column):
-                coefficients[earlier] -= factors.triangle[column, earlier] * coefficients[column]
+                coefficients[earlier] -= qr.triangle[column, earlier] * coefficients[column]
     rss = _dot(between, between) + _dot(within, within)
     return rss if rss > _ROUNDING**2 * total else 0.0
 
@@ -142,17 +157,18 @@ def fit_each(
 ) -> tuple[Array, Array, Array]:
     """The rank, RSS and coefficients of each row of `values` under its row of `weights`.
 
+    Both are genes × cells, and the coefficients genes × columns.
     Rows that follow each other in `order` with equal weights share a factorisation. With no
     `values`, only the ranks are found.
     """
     rank, rss = np.zeros(len(order), np.int64), np.zeros(len(order))
     coefficients = np.zeros((len(values), len(design.table)))
-    factors = factorise(design, weights[order[0]])
+    qr = factorise(design, weights[order[0]])
     for gene in order:
-        if _differ(weights[gene], factors.weights):
-            factors = factorise(design, weights[gene])
+        if _differ(weights[gene], qr.weights):
+            qr = factorise(design, weights[gene])
         for column in range(len(design.table)):
-            rank[gene] += factors.triangle[column, column] > 0
+            rank[gene] += qr.triangle[column, column] > 0
         if len(values):
-            rss[gene] = _solve(design, factors, values[gene], coefficients[gene])
+            rss[gene] = _solve(design, qr, values[gene], coefficients[gene])
     return rank, rss, coefficients

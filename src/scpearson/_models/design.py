@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,8 @@ from .._kernels.sparse import SparseRows
 MAX_COLUMNS = 1000
 LARGEST_VALUE = 1e100  # Beyond this a sum of squares may overflow, so it counts as infinite.
 _MAX_DISCRETE_VALUES = 16
+_FAR = 32  # A covariate is centred if it lies this many times its own range away from 0.
+_ROUNDING = 1e-14
 
 
 def require_few_columns(n_columns: int, cause: str = "The design") -> None:
@@ -70,13 +72,26 @@ class Design:
         return Design(matrix, self.columns + other.columns)
 
     def interact(self, split: Array) -> "Design":
-        """A copy of every column for each split, zero outside it."""
+        """Columns that span a copy of this design for each split, centred within the split."""
         n_splits, width = int(split.max()) + 1, len(self.columns)
         require_few_columns(n_splits * width, "The regression, repeated in each batch,")
         indices = self.matrix.indices + width * np.repeat(split, np.diff(self.matrix.indptr))
         buffers = self.matrix.data, indices, self.matrix.indptr
         matrix = sparse.csr_array(buffers, shape=(len(split), n_splits * width))
-        return Design(matrix, self.columns * n_splits)
+        return Design(matrix, self.columns * n_splits).centred.design
+
+    @property
+    def centred(self) -> "Centred":
+        """The same model, with covariates such as dates moved to 0 where the columns allow it.
+
+        Compute with this. Days such as 20240101 and 20240103 differ from an intercept only in
+        their eighth digit, which is below the tolerance of the rank, and lost in float32.
+        """
+        return self._centring or Centred(self, sparse.eye_array(len(self.columns), format="csr"))
+
+    @cached_property
+    def _centring(self) -> "Centred | None":
+        return _centre(self)
 
     @cached_property
     def _sparse_rows(self) -> SparseRows:
@@ -123,7 +138,94 @@ class Design:
         weights = np.ascontiguousarray(weights, np.float64)
         pattern = np.einsum("gc,c->g", weights, np.random.default_rng(0).random(weights.shape[1]))
         values = np.empty((0, 0)) if values is None else values
-        return kernels.fit_each(self.grouped, values, weights, np.argsort(pattern))
+        design, transform = self.centred
+        rank, rss, coefficients = kernels.fit_each(
+            design.grouped, values, weights, np.argsort(pattern)
+        )
+        return rank, rss, (transform @ coefficients.T).T
+
+
+class Centred(NamedTuple):
+    """`design` is the original times `transform`, which so turns its coefficients into those of
+    the original."""
+
+    design: Design
+    transform: sparse.csr_array  # columns × columns
+
+
+def _origins(matrix: sparse.csr_array) -> Array:
+    """The lowest non-zero value of each column that varies far from 0, and 0 for the others."""
+    low, high = np.full(matrix.shape[1], np.inf), np.full(matrix.shape[1], -np.inf)
+    np.minimum.at(low, matrix.indices, matrix.data)
+    np.maximum.at(high, matrix.indices, matrix.data)
+    return np.where((low < high) & (high - low < np.abs(low) / _FAR), low, 0.0)
+
+
+def _products(matrix: sparse.csc_array, origins: Array) -> dict[int, tuple[int, float]]:
+    """Columns such as day:age, each with its other factor (age) and the origin of day."""
+    # Random sums of the columns name the few pairs that are worth comparing in full.
+    probe, magnitudes = np.random.default_rng(0).random(matrix.shape[0]), abs(matrix)
+    sums, lengths = magnitudes.T @ probe, np.diff(matrix.indptr)
+    near = np.flatnonzero((origins == 0) & (lengths > 0))
+    found = {}
+    for far in np.flatnonzero(origins):
+        covariate = matrix[:, [far]].toarray()
+        product_sums = magnitudes.T @ (probe * np.abs(covariate[:, 0]))
+        alike = np.isclose(sums[near, None], product_sums[near], rtol=1e-9, atol=0)
+        for column, other in near[np.argwhere(alike)]:
+            error = abs(matrix[:, [other]] * covariate - matrix[:, [column]]).max()
+            exact = error <= _ROUNDING * magnitudes[:, [column]].max()
+            if exact and lengths[column] == lengths[other]:
+                found[column] = other, origins[far]
+    return found
+
+
+def _dependencies(matrix: sparse.csc_array, wanted: Array) -> Array:
+    """Columns × columns. For each `wanted` column, the combination of the unwanted and earlier
+    ones that equals it, or zeros if there is none."""
+    order, scales = np.argsort(wanted, kind="stable"), abs(matrix).max(axis=0).toarray().ravel()
+    scales[scales == 0] = 1
+    scaled = sparse.csc_array(matrix / scales)[:, order]
+    triangle = kernels.factorise(Design.of(scaled).grouped, np.ones(matrix.shape[0])).triangle
+    kept, combinations = triangle.diagonal() > 0, np.zeros(triangle.shape)
+    lower = triangle[np.ix_(kept, kept)]
+    for position in np.flatnonzero(wanted[order] & ~kept):
+        weights = linalg.solve_triangular(lower, triangle[position, kept], lower=True, trans="T")
+        # The origin will multiply these, and their rounding errors with them.
+        weights = np.where(np.abs(weights - weights.round()) < 1e-10, weights.round(), weights)
+        used, column = order[kept], order[position]
+        error = scaled[:, kept] @ weights - scaled[:, [position]].toarray()[:, 0]
+        if np.abs(error).max() < 1e-12:
+            combinations[used, column] = weights * scales[column] / scales[used]
+    return combinations
+
+
+@serial_blas()
+def _centre(design: Design) -> Centred | None:
+    """Write each column as a large constant part plus deviations, and cancel the constant parts
+    that the other columns span. Ordinary designs have none, and give None."""
+    origins = _origins(design.matrix)
+    if not origins.any():
+        return None
+    matrix, identity = design.matrix.tocsc(), sparse.eye_array(len(origins), format="csr")
+    transform = identity.tolil()
+    for column, (other, origin) in _products(matrix, origins).items():
+        transform[other, column] = -origin
+    matrix = sparse.csc_array(matrix @ transform.tocsc())
+
+    constant, entry_origins = matrix.copy(), np.repeat(origins, np.diff(matrix.indptr))
+    constant.data = np.where(entry_origins != 0, entry_origins, matrix.data)
+    combinations = sparse.csr_array(_dependencies(constant, origins != 0))
+    cancelled = abs(combinations).sum(axis=0) > 0
+    centred = sparse.csc_array(
+        constant * ~cancelled + (matrix - constant) @ (identity - combinations)
+    )
+    # Where only rounding is left, the column was redundant.
+    spread = abs(centred).max(axis=0).toarray().ravel()
+    centred = centred * (spread > _ROUNDING * np.abs(origins))
+    return Centred(
+        Design.of(centred, design.columns), sparse.csr_array(transform @ (identity - combinations))
+    )
 
 
 class LeastSquares:
@@ -131,19 +233,18 @@ class LeastSquares:
 
     @serial_blas()
     def __init__(self, design: Design, weights: Array) -> None:
+        design, transform = design.centred
         triangle = kernels.factorise(design.grouped, np.array(weights, np.float64)).triangle
         self.kept = triangle.diagonal() > 0
         self.rank = int(self.kept.sum())
-        self.column_norms = np.linalg.norm(triangle, axis=1)
+        self.column_norms = np.linalg.norm(triangle, axis=1)  # of the centred design
         lower = triangle[np.ix_(self.kept, self.kept)]
         # Multiplying by the inverse is as accurate here, and far faster for many right-hand sides.
-        self._inverse = np.zeros((self.rank, len(self.kept)))
-        self._inverse[:, self.kept] = linalg.solve_triangular(lower, np.eye(self.rank), lower=True)
-
-    @property
-    def condition(self) -> float:
-        """About the factor by which the design, scaled to unit columns, magnifies rounding."""
-        return float(np.abs(self._inverse * self.column_norms).max(initial=1.0))
+        inverse = np.zeros((self.rank, len(self.kept)))
+        inverse[:, self.kept] = linalg.solve_triangular(lower, np.eye(self.rank), lower=True)
+        self._inverse = (transform @ inverse.T).T
+        # About the factor by which the design, scaled to unit columns, magnifies rounding.
+        self.condition = float(np.abs(inverse * self.column_norms).max(initial=1.0))
 
     def coordinates(self, cross: Array) -> Array:
         """QᵀY from XᵀWY."""
