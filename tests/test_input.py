@@ -258,3 +258,23 @@ def test_oversized_jobs_are_refused_at_once():
         scp.pp.fit_nb(huge, split_by="barcode")
     with pytest.raises(ValueError, match="1,000,000 columns, and the limit is 1,000"):
         scp.tl.residual_variance(huge, design="~ barcode")
+
+
+def test_an_accessor_into_another_object_is_refused(adata):
+    accessors = pytest.importorskip("anndata.acc", reason="this anndata has no accessors")
+    if not hasattr(accessors.A.X, "scope"):
+        pytest.skip("this anndata has no scopes")
+    adata.uns["inner"] = adata.copy()
+    with pytest.raises(ValueError, match="points into another object"):
+        scp.pp.fit_nb(adata, use=accessors.A.uns["inner"].AD.X)
+
+
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+def test_raw_with_repeated_gene_names(adata):
+    y, adata.var_names = dense(adata.X), ["twin", "twin", *adata.var_names[2:]]
+    adata.raw = adata.copy()
+    assert_residuals(analytic(adata[:, 2:].copy(), use="raw"), expected(y)[:, 2:])
+    with pytest.raises(ValueError, match=r"'twin' is repeated.*raw\.to_adata"):
+        scp.pp.fit_nb(adata[:, 1:].copy(), use="raw")
+    adata.var_names_make_unique()
+    assert_residuals(analytic(adata, use="raw"), expected(y))

@@ -1,19 +1,39 @@
+import dask.array
 import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
+from scipy import sparse
 from support import assert_pca, assert_residuals, dense, example, layer, real, refused
 
 import scpearson as scp
+from scpearson._analyses import pca
+from scpearson._analyses.covariance import DepthGrid
 
 
 def sparse_counts(n_cells, n_genes):
-    """Shallow enough, and with enough cells, for the sparse route."""
+    """Shallow enough, and with enough cells, for the grid. One cell is empty, but has entries."""
     adata = scp.datasets.simulate(
         n_cells, n_genes, n_groups=6, depth=n_genes / 4, depth_spread=0.2, log_fold_change=2, rng=0
     )
-    adata.obs["batch"] = np.arange(n_cells) % 2
+    adata.X.data[: adata.X.indptr[1]] = 0
+    adata.obs["batch"], adata.obs["age"] = np.arange(n_cells) % 2, np.sin(np.arange(n_cells))
     return adata
+
+
+@pytest.fixture
+def route(monkeypatch):
+    """The names of the routes that a PCA has taken."""
+    taken = set()
+
+    def record(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a: taken.add(name.strip("_")) or original(*a))
+
+    for name in ("_from_cells", "_from_genes", "_iteratively"):
+        record(pca, name)
+    record(DepthGrid, "zero_residuals")
+    return taken
 
 
 def distinct_groups():
@@ -41,17 +61,55 @@ def check(adata, n_comps=5, design=None, **keywords):
         {"split_by": "batch"},
         {"method": "sct_v2"},
         {"method": "sct_v1"},
+        {"method": "sct_v1", "split_by": "batch"},
         {"method": "glm", "design": "~ C(batch)"},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("iterative", [False, True])
-def test_sparse_route(fit, iterative, monkeypatch):
+def test_grid_route(fit, iterative, route, monkeypatch):
     if iterative:
         monkeypatch.setattr("scpearson._analyses.pca.MAX_GRAM_GENES", 10)
     adata = sparse_counts(5000, 450)
     scp.pp.fit_nb(adata, **fit)
     check(adata, 12)
+    assert route == {"zero_residuals", "iteratively" if iterative else "from_genes"}
+
+
+ROUTES = {
+    "cells": ((300, 450), {"from_cells"}),
+    "genes": ((500, 200), {"from_genes"}),
+    "genes on a grid": ((3000, 200), {"from_genes", "zero_residuals"}),
+    "iterative": ((500, 200), {"iteratively"}),
+    "iterative on a grid": ((3000, 200), {"iteratively", "zero_residuals"}),
+}
+
+
+@pytest.mark.parametrize("on_dask", [False, True])
+@pytest.mark.parametrize("name", ROUTES)
+def test_each_route_with_regression_and_an_empty_cell(name, on_dask, route, monkeypatch):
+    shape, expected = ROUTES[name]
+    monkeypatch.setattr(pca, "MAX_GRAM_GENES", 10 if "iterative" in name else 4096)
+    monkeypatch.setattr(scp.settings, "block_bytes", 200_000)
+    adata = sparse_counts(*shape)
+    if on_dask:
+        meta = sparse.csr_matrix((0, 0), dtype="f4")
+        adata.X = dask.array.from_array(adata.X, (700, -1), asarray=False, meta=meta)
+    scp.pp.fit_nb(adata)
+    design = pd.get_dummies(adata.obs[["batch", "age"]], columns=["batch"])
+    check(adata, 3, design, regress_out="~ batch + age", clip=4)
+    assert route == expected
+
+
+@pytest.mark.parametrize("most_genes", [10, 4096])
+def test_a_steep_slope_is_not_interpolated(most_genes, route, monkeypatch):
+    monkeypatch.setattr(pca, "MAX_GRAM_GENES", most_genes)
+    adata = scp.datasets.simulate(5000, 300, n_groups=4, depth=100, depth_spread=0.2, rng=4)
+    adata.X = dense(adata.X)
+    adata.X[:, 0] = adata.obs["size_factor"] == adata.obs["size_factor"].max()
+    scp.pp.fit_nb(adata, method="glm", depth_model="regression", size_factors="size_factor", phi=0)
+    assert check(adata).variance[0] == pytest.approx(2.158, abs=1e-3)
+    assert "zero_residuals" in route
 
 
 @pytest.mark.parametrize("shape", [(60, 500), (1100, 4200), (1100, 30)], ids=str)
@@ -132,12 +190,6 @@ def test_seurat_flavor(adata, batch):
     assert_pca(
         adata.obsm["X_pca"][:, :9], adata.uns["pca"]["variance"][:9], residuals, active, design
     )
-
-
-@pytest.mark.parametrize("flavor", ["recommended", "scanpy", "seurat"])
-def test_recipe_stores_the_model_behind_its_pca(adata, flavor):
-    scp.pp.recipe(adata, flavor=flavor, n_top_genes=60, n_comps=5)
-    assert_residuals(scp.pp.pca(adata, n_comps=5, out=True).scores, adata.obsm["X_pca"], 1e-4)
 
 
 @pytest.mark.parametrize("flavor", ["recommended", "scanpy"])

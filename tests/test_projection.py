@@ -9,7 +9,7 @@ import scpearson as scp
 @pytest.fixture
 def reference(adata):
     reference = adata.copy()
-    scp.pp.recipe(reference, n_top_genes=60, n_comps=6)
+    scp.pp.recipe(reference, n_top_genes=60, n_comps=6, denoise=False)
     return reference
 
 
@@ -40,7 +40,8 @@ def test_missing_and_silent_genes(adata, reference):
     assert query.uns["projection"]["missing_genes"] == list(adata.var_names[lost])
     assert query.uns["projection"]["silent_genes"] == [adata.var_names[ZERO_GENE]]
     active = reference.obs["area"] > 0
-    centred = layer(reference)[active] - layer(reference)[active].mean(axis=0)
+    centred = layer(reference, clip=10)[active]
+    centred -= centred.mean(axis=0)
     centred[:, lost] = 0
     assert_residuals(query.obsm["X_pca"][active], centred @ reference.varm["PCs"], 1e-4)
     with refused(query, "max_missing"):
@@ -59,7 +60,7 @@ def test_own_size_factors_are_required(adata):
 def test_other_models_are_refused(adata, reference, fit):
     scp.pp.fit_nb(reference, **fit)
     scp.pp.pca(reference)
-    with refused(adata, "joint model of depth alone"):
+    with refused(adata, "no batches or covariates"):
         scp.tl.project(adata, reference)
 
 
@@ -75,10 +76,34 @@ def test_stale_axes_are_refused(adata, reference):
             scp.tl.project(adata, changed)
 
 
-def test_a_query_cut_down_to_the_selected_genes_is_noticed(adata):
+@pytest.mark.parametrize("use", ["X", "raw"])
+def test_depth_is_over_the_genes_that_the_reference_was_fitted_on(adata, use):
+    reference = adata[:, ::4].copy()
+    reference.raw = reference.copy()
+    reference = reference[:, 3:].copy() if use == "raw" else reference
+    scp.pp.recipe(reference, use=use, n_comps=3)
+    assert_residuals(project(adata, reference), reference.obsm["X_pca"], 1e-4)
+
+
+def test_a_reference_cut_down_to_its_selected_genes(adata):
     scp.pp.recipe(adata, n_top_genes=10, n_comps=3)
-    query = adata[:, adata.var["highly_variable"]].copy()
-    with pytest.warns(UserWarning, match="depths are too low"):
-        scp.tl.project(query, adata)
-    scores = scp.tl.project(query, adata, size_factors="nb_total", out=True)
-    np.testing.assert_allclose(scores, adata.obsm["X_pca"], atol=1e-4)
+    reference = adata[:, adata.var["highly_variable"]].copy()
+    assert_residuals(project(adata, reference), adata.obsm["X_pca"], 1e-4)
+    query = adata[:, reference.var_names].copy()
+    with refused(query, "lacks genes that hold.*`size_factors`"):
+        scp.tl.project(query, reference)
+    assert_residuals(project(query, reference, size_factors="nb_total"), adata.obsm["X_pca"], 1e-4)
+
+
+def test_renamed_genes_still_count_in_depth(adata, reference):
+    adata.var_names = reference.var_names = adata.var_names.str.upper()
+    assert_residuals(project(adata, reference), reference.obsm["X_pca"], 1e-4)
+
+
+def test_depth_is_scaled_up_for_a_few_lacking_genes(adata, reference):
+    lacking = np.flatnonzero(~reference.var["highly_variable"])[:12]
+    query, y = adata[:, np.delete(np.arange(adata.n_vars), lacking)], dense(adata.X)
+    depths = dense(query.X).sum(axis=1) * y.sum() / dense(query.X).sum()
+    assert_residuals(
+        project(query, reference), project(query, reference, size_factors=depths), 1e-5
+    )

@@ -243,3 +243,50 @@ def test_simulate_is_seeded_and_has_its_dispersion():
     np.testing.assert_array_equal(y, dense(second.X))
     phi = (y.var(axis=0) - y.mean(axis=0)) / y.mean(axis=0) ** 2
     assert np.median(phi) == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("fit", "spent"),
+    [
+        ({}, 3),
+        ({"split_by": "batch"}, 3),
+        ({"method": "glm", "design": "~ group + batch", "phi": 0.1}, 5),
+    ],
+)
+def test_regress_out(adata, small_blocks, fit, spent, lazy):
+    scp.pp.fit_nb(adata, **fit)
+    active, expected = (adata.obs["area"] > 0).to_numpy(), layer(adata)
+    design = pd.get_dummies(adata.obs[["batch", "age"]]).to_numpy(float)[active]
+    expected[active] -= design @ np.linalg.lstsq(design, expected[active])[0]
+    options = {"regress_out": ["batch", "age"], "dtype": "float64"}
+    result = scp.pp.pearson_residuals(adata, lazy=lazy, out=True, **options)
+    assert_residuals(result.residuals, expected)
+    assert result.df.iloc[9] == active.sum() - spent
+    np.testing.assert_allclose((result.variance * result.df).fillna(0), (expected**2).sum(axis=0))
+    assert_residuals(scp.get.residuals(adata, ["gene_9", "gene_2"], **options), expected[:, [9, 2]])
+
+
+def test_gene_symbols(adata):
+    adata.var["symbol"] = pd.Categorical([None, *(f"S{index}" for index in range(1, 120))])
+    scp.pp.fit_nb(adata)
+    for fetch in (scp.get.residuals, scp.get.fitted_means):
+        table = fetch(adata, ["S9", "gene_0"], gene_symbols="symbol")
+        assert table.columns.tolist() == ["S9", "gene_0"]
+        np.testing.assert_array_equal(table, fetch(adata, ["gene_9", "gene_0"]))
+    with pytest.raises(KeyError, match="gene_symbols='symbol'"):
+        scp.get.residuals(adata, "S9")
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_means_of_only_the_fitted_genes(adata, as_frame):
+    mask, y = adata.var["marker"].to_numpy(), dense(adata.X)
+    mu, phi = analytic_means(y)[:, mask], np.linspace(0, 1, mask.sum())
+    given = {"mean": mu, "phi": phi}
+    if as_frame:
+        given["mean"] = pd.DataFrame(mu, adata.obs_names, adata.var_names[mask]).iloc[:, ::-1]
+        given["phi"] = pd.Series(phi, adata.var_names[mask]).iloc[::-1]
+    with refused(adata, "Transpose it"):
+        scp.pp.pearson_residuals(adata, mask=mask, rank=1, **given | {"mean": given["mean"].T})
+    scp.pp.pearson_residuals(adata, mask=mask, rank=1, **given)
+    assert_residuals(layer(adata)[:, mask], pearson(y[:, mask], mu, phi))

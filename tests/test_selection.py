@@ -1,7 +1,9 @@
 import numpy as np
+import pandas as pd
 import pytest
 import scanpy as sc
-from support import ZERO_GENE, dense, real, refused, wrap
+from scipy import special
+from support import ZERO_GENE, analytic_means, dense, real, refused, wrap
 
 import scpearson as scp
 
@@ -84,3 +86,51 @@ def test_own_dispersions_are_refused(adata):
     scp.pp.fit_nb(adata, method="glm", dispersion="gene")
     with refused(adata, "dispersion='trend'"):
         scp.pp.highly_variable_genes(adata)
+
+
+def binomial_deviance(y, size):
+    share, size = y.sum(axis=0) / size.sum(), size[:, None]
+    half = special.rel_entr(y, size * share)
+    return 2 * (half + special.rel_entr(size - y, size * (1 - share))).sum(0)
+
+
+@pytest.mark.parametrize("size_factors", [None, "area"])
+@pytest.mark.parametrize("batch", [None, "batch"])
+def test_deviance(adata, small_blocks, batch, size_factors):
+    adata.X = y = dense(adata.X)
+    y[adata.obs["batch"] == "a", 0] = 0
+    scp.pp.fit_nb(adata, size_factors=size_factors)
+    scp.pp.highly_variable_genes(adata, statistic="deviance", batch=batch, n_top_genes=20)
+    size = adata.obs["nb_size_factor"].to_numpy()
+    groups = [(adata.obs["batch"] == name).to_numpy() for name in "ab"] if batch else [size >= 0]
+    expected = sum(
+        binomial_deviance(y[cells], size[cells])
+        if size_factors is None
+        else 2 * special.rel_entr(y[cells], analytic_means(y[cells], size[cells])).sum(axis=0)
+        for cells in groups
+    )
+    np.testing.assert_allclose(adata.var["deviance"], expected, rtol=1e-8)
+    assert set(np.flatnonzero(adata.var["highly_variable"])) == set(np.argsort(-expected)[:20])
+    scp.pp.highly_variable_genes(adata)
+    assert "deviance" not in adata.var
+
+
+def test_deviance_cannot_follow_a_design(adata):
+    scp.pp.fit_nb(adata, method="glm", design="~ group", phi=0)
+    with refused(adata, "cannot follow a design"):
+        scp.pp.highly_variable_genes(adata, statistic="deviance")
+
+
+def test_batches_from_several_columns_and_masks_by_name(adata):
+    joined = adata.obs["batch"].astype(str) + adata.obs["group"].astype(str)
+    results = []
+    for labels, mask in (
+        (["batch", "group"], ["gene_9", "gene_2"]),
+        (joined, adata.var_names.isin(["gene_2", "gene_9"])),
+    ):
+        scp.pp.fit_nb(adata, split_by=labels)
+        results.append(select(adata, batch=labels, mask=mask))
+    pd.testing.assert_frame_equal(*results)
+    assert np.flatnonzero(results[0]["highly_variable"]).tolist() == [2, 9]
+    with refused(adata, "'gene_x' is not in", KeyError):
+        select(adata, mask=["gene_x"])

@@ -6,7 +6,7 @@ import anndata
 import numpy as np
 import pytest
 from scipy import sparse
-from support import assert_residuals, dense, layer, pearson, refused, reloaded
+from support import assert_residuals, dense, layer, means, pearson, refused, reloaded
 
 import scpearson as scp
 
@@ -160,3 +160,38 @@ def test_the_counts_and_the_layer_of_a_model_stay_true(adata):
     adata.var["nb_phi"] = -1.0
     with refused(adata, "have been changed"):
         layer(adata)
+
+
+@pytest.mark.parametrize("part", [np.s_[:, :], np.s_[1:, :], np.s_[:, 1:], np.s_[1:, 1:]], ids=str)
+@pytest.mark.parametrize("name", ["mu", "phi"])
+def test_edited_supplied_values_are_refused(adata, name, part):
+    adata.layers["mu"], adata.layers["phi"] = np.full((2, *adata.shape), 2.0)
+    scp.pp.pearson_residuals(adata, mean="mu", phi="layers.phi", rank=0)
+    adata, first_id = adata[part].copy(), adata.uns["nb"]["fit_id"]
+    assert (means(adata) == 2).all()
+    adata.layers[name] *= 0.9
+    with refused(adata, rf"layers\.{name} has changed since it was supplied"):
+        scp.get.residuals(adata, "gene_3")
+    scp.pp.pearson_residuals(adata, mean="mu", phi="layers.phi", rank=0)
+    assert adata.uns["nb"]["fit_id"] != first_id
+
+
+@pytest.mark.parametrize(
+    "entry", ["obs.nb_size_factor", "var.nb_phi", "varm.nb_coefficients", "obsm.nb_design"]
+)
+def test_edited_parameters_are_refused(adata, entry):
+    scp.pp.fit_nb(adata, method="glm", design="~ group", phi=0.1)
+    adata, (container, key) = adata[3:, 2:].copy(), entry.split(".")
+    getattr(adata, container)[key] = getattr(adata, container)[key] * 1.001
+    with refused(adata, "have been changed, first for"):
+        scp.get.residuals(adata)
+
+
+@pytest.mark.parametrize("change", [np.log1p, lambda y: y // 2])
+def test_lower_counts_show_after_cells_and_genes_were_dropped(adata, change):
+    scp.pp.fit_nb(adata, allow_fractional=True)
+    part = adata[1:, 1:].copy()
+    assert_residuals(layer(part, reuse_model=True), layer(adata)[1:, 1:])
+    part.X = change(dense(part.X))
+    with refused(part, "counts have changed"):
+        scp.get.residuals(part)

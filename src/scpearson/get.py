@@ -4,40 +4,57 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ._analyses.residuals import deviance_block, means_block, pearson_block, response_block
+from ._analyses import residuals as blocks
 from ._anndata import arguments
+from ._anndata.designs import read_regressors
+from ._anndata.embedding import nuisance_design
+from ._anndata.genes import gene_labels, read_genes
 from ._anndata.guards import public
 from ._anndata.reuse import load_fit
 from ._blocks.passes import storing
 
 __all__ = ["fitted_means", "residuals"]
 
-_KINDS = {"pearson": pearson_block, "deviance": deviance_block, "response": response_block}
+_KINDS = {
+    "pearson": blocks.pearson_block,
+    "deviance": blocks.deviance_block,
+    "response": blocks.response_block,
+}
 
 
 def _fetch(
     adata: AnnData,
     genes: Any,
     make: Callable[..., Any],
-    clip: float | None,
+    *,
+    gene_symbols: Any,
     dtype: Any,
     use: Any,
     n_jobs: int | None,
+    clip: float | None = None,
+    regress_out: Any = None,
 ) -> pd.DataFrame:
-    wanted, dtype = arguments.read_genes(adata, genes), arguments.float_dtype(dtype)
+    wanted, dtype = read_genes(adata, genes, gene_symbols), arguments.float_dtype(dtype)
+    labels, regressors = gene_labels(adata, gene_symbols), read_regressors(adata, regress_out)
     arguments.require_room_for_layer((adata.n_obs, len(wanted)), dtype, "Ask for fewer `genes`.")
     fitted = load_fit(adata, use, n_jobs, reuse_model=True)
-    wanted = fitted.covered(wanted, adata.var_names, strict=genes is not None)
+    wanted = fitted.covered(wanted, labels, strict=genes is not None)
     order, distinct = pd.factorize(wanted)
     counts, model, _ = fitted.select(distinct)
-    values = counts.run(
-        storing("Reading genes", partial(make, model.clipped_at(clip), dtype), len(distinct))
-    )["matrix"]
+    model = model.clipped_at(clip)
+    if regressors is None:
+        job = storing("Reading genes", partial(make, model, dtype), len(distinct))
+        values = counts.run(job)["matrix"]
+    else:
+        layout = blocks.Layout(np.arange(len(distinct)), len(distinct), dtype)
+        make, design = partial(make, model, np.float64), nuisance_design(regressors, model)
+        values = blocks.regressed_residuals(counts, model, make, design, layout, lazy=False).layer
     values = values if len(distinct) == len(wanted) else values[:, order]
-    return pd.DataFrame(values, adata.obs_names, adata.var_names[wanted], copy=False)
+    return pd.DataFrame(values, adata.obs_names, labels[wanted], copy=False)
 
 
 @public
@@ -47,6 +64,8 @@ def residuals(
     *,
     kind: Literal["pearson", "deviance", "response"] = "pearson",
     clip: float | None = None,
+    regress_out: Any = None,
+    gene_symbols: str | None = None,
     dtype: Any = "float32",
     use: Any = None,
     n_jobs: int | None = None,
@@ -64,6 +83,11 @@ def residuals(
         root of the unit deviance) and ``"response"`` (y − μ) have neither.
     clip
         For ``"pearson"``: limit residuals to ±clip, in place of the model's clip.
+    regress_out
+        A formula over obs, or names of obs columns. The residuals are centred and regressed on
+        them, over the cells that are present.
+    gene_symbols
+        A var column, such as ``"feature_name"``, by which genes are named in place of the index.
     dtype
         ``"float32"`` or ``"float64"``.
     use
@@ -82,7 +106,17 @@ def residuals(
     make = _KINDS[arguments.choice(kind, "kind", _KINDS)]
     if clip is not None and kind != "pearson":
         raise ValueError(f"Only kind='pearson' takes `clip`, not {kind!r}.")
-    return _fetch(adata, genes, make, arguments.read_clip(clip), dtype, use, n_jobs)
+    return _fetch(
+        adata,
+        genes,
+        make,
+        gene_symbols=gene_symbols,
+        dtype=dtype,
+        use=use,
+        n_jobs=n_jobs,
+        clip=arguments.read_clip(clip),
+        regress_out=regress_out,
+    )
 
 
 @public
@@ -90,6 +124,7 @@ def fitted_means(
     adata: AnnData,
     genes: Any = None,
     *,
+    gene_symbols: str | None = None,
     dtype: Any = "float32",
     use: Any = None,
     n_jobs: int | None = None,
@@ -102,6 +137,8 @@ def fitted_means(
         With a model from :func:`~scpearson.pp.fit_nb`.
     genes
         A name, several names or a boolean mask. All genes by default.
+    gene_symbols
+        A var column, such as ``"feature_name"``, by which genes are named in place of the index.
     dtype
         ``"float32"`` or ``"float64"``.
     use
@@ -119,4 +156,12 @@ def fitted_means(
     >>> round(means["gene_3"].sum()) == int(adata[:, "gene_3"].X.sum())
     True
     """
-    return _fetch(adata, genes, means_block, None, dtype, use, n_jobs)
+    return _fetch(
+        adata,
+        genes,
+        blocks.means_block,
+        gene_symbols=gene_symbols,
+        dtype=dtype,
+        use=use,
+        n_jobs=n_jobs,
+    )

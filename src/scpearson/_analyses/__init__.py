@@ -1,1 +1,1 @@
-"""The statistics, each as: summarise a block, add the summaries, finish."""
+"""What is computed from a model, each as: summarise a block, add the summaries, finish."""

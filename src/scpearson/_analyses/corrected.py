@@ -1,6 +1,5 @@
 """Counts as they would be at one common depth."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +11,10 @@ from .._blocks.parts import Block, as_sparse, to_scipy
 from .._blocks.passes import Pass
 from .._blocks.summary import Summary
 from .._kernels.residuals import fill_corrected
-from .._models.model import Regression
+from .._models.model import Model
 
 
-def default_target(model: Regression) -> float:
+def default_target(model: Model) -> float:
     """The least of the splits' median depths, each taken on the log scale."""
     medians = [
         np.median(np.log(model.size_factors[cells])) for cells in model.cells_by_split if len(cells)
@@ -23,21 +22,18 @@ def default_target(model: Regression) -> float:
     return float(np.exp(min(medians)))
 
 
-def _correct(model: Regression, target: Regression, block: Block) -> sparse.csr_matrix:
+def _correct(model: Model, target: Model, block: Block) -> sparse.csr_matrix:
     out = np.empty((block.n_rows, model.n_genes), np.float32)
-    fill_corrected(block.parts[0], model.expected(block), target.expected(block), out)
+    fill_corrected(block.parts[0], model.parameters(block), target.parameters(block), out)
     return sparse.csr_matrix(to_scipy(as_sparse(out)))
 
 
-def _keep(model: Regression, target: Regression, block: Block, summary: Summary) -> None:
+def _keep(model: Model, target: Model, block: Block, summary: Summary) -> None:
     summary.keep("corrected", block.rows, _correct(model, target, block))
 
 
-def corrected_counts(counts: Counts, model: Regression, depth: float, *, lazy: bool) -> Any:
-    target = replace(model, size_factors=np.where(model.size_factors > 0, depth, 0.0))
-    if model.slope is not None and model.design is None:  # At one depth, a slope is a factor.
-        shift = (model.slope[:, None] - 1) * np.log(depth)
-        target = replace(target, coefficients=model.coefficients + shift, slope=None)
+def corrected_counts(counts: Counts, model: Model, depth: float, *, lazy: bool) -> Any:
+    target = model.at_depth(depth)
     if lazy:
         meta = sparse.csr_matrix((0, model.n_genes), dtype=np.float32)
         return counts.lazy(partial(_correct, model, target), counts.run(fingerprint=True), meta)

@@ -1,4 +1,4 @@
-"""RᵀR and XᵀR for residuals R and a design X, in one pass and without holding R.
+"""Products with the matrix R of residuals, each in one pass and without holding R.
 
 The columns of common genes are written out block by block, for BLAS. The others use that most
 counts are zero: R = S + L·Z, where Z holds the residuals of zeros on a fine grid of depths, L
@@ -13,26 +13,18 @@ import numpy as np
 from scipy import sparse
 
 from .._blocks.counts import Counts
-from .._blocks.parts import (
-    Block,
-    add_cross,
-    from_scipy,
-    frozen,
-    sparse_rows,
-    take,
-    transposed,
-    width_of,
-)
+from .._blocks.parts import Block, add_cross, from_scipy, frozen, take, transposed, width_of
 from .._blocks.passes import Pass
 from .._blocks.summary import Summary
 from .._kernels import products
 from .._kernels.compilation import Array
-from .._kernels.residuals import fill_departures, fill_residuals
+from .._kernels.nonzeros import fill_nonzero_corrections
 from .._kernels.sparse import SparseRows
 from .._models.design import Design
-from .._models.model import Model, Regression, means_of
+from .._models.model import Model, means_of
+from .._models.strata import Strata
 from .._settings import settings
-from .residuals import pearson_block
+from .residuals import fill, pearson_block
 
 # In ln(depth). Interpolation is then off by 3e-7 of a residual: about float32's rounding.
 _GRID_STEP = 0.004
@@ -41,64 +33,73 @@ _COMMON_DENSITY = 0.2  # From here on, a gene's column is cheaper to write out.
 
 
 class SecondMoments(NamedTuple):
-    product: Array  # RᵀR, or RᵀR · probe
+    product: Array  # RᵀR, or RᵀR · vectors
     cross: Array  # XᵀR
-    size: Array  # the cells' size factors
-    positions: Array | slice = slice(None)  # of the genes in those matrices
 
 
 @dataclass(frozen=True)
-class _Grid:
+class DepthGrid:
     """The same depths, evenly spaced in logs, for each stratum."""
 
-    model: Regression
+    strata: Strata
     lowest: float
     length: int
 
     @property
     def n_points(self) -> int:
-        assert self.model.strata is not None
-        return self.length * len(self.model.strata.split)
+        return self.length * len(self.strata.split)
 
-    def interpolation(self, size: Array, rows: slice) -> sparse.csr_array:
-        assert self.model.strata is not None
-        log_size = np.log(np.where(size > 0, size, 1e-300))
-        position = np.maximum(log_size - self.lowest, 0) / _GRID_STEP
+    def interpolation(self, rows: slice) -> sparse.csr_array:
+        """Rows of L. Those of empty cells are zero."""
+        size = self.strata.size_factors[rows]
+        position = np.maximum(np.log(np.maximum(size, 1e-300)) - self.lowest, 0) / _GRID_STEP
         below = position.astype(np.int32)
         weights = np.column_stack([1 - (position - below), position - below]) * (size > 0)[:, None]
-        below += self.model.strata.code[rows] * self.length
+        below += self.strata.code[rows] * self.length
         indptr = np.arange(0, 2 * len(size) + 1, 2, dtype=np.int32)
         buffers = weights.ravel(), np.column_stack([below, below + 1]).ravel(), indptr
         return sparse.csr_array(buffers, shape=(len(size), self.n_points))
 
-    def zero_residuals(self, points: Array) -> Array:
-        stratum, step = np.divmod(points, self.length)
-        expected = self.model.at_sizes(stratum, np.exp(self.lowest + _GRID_STEP * step))
-        out = np.empty((len(points), self.model.n_genes))
-        no_counts = from_scipy(sparse.csr_array(out.shape, dtype=np.float32))
-        fill_residuals(no_counts, expected, expected.mean_row, out, np.empty((0, 0, 0)))
+    def zero_residuals(self) -> Array:
+        """Z."""
+        stratum, step = np.divmod(np.arange(self.n_points), self.length)
+        parameters = self.strata.parameters(stratum, np.exp(self.lowest + _GRID_STEP * step))
+        out = np.empty((self.n_points, parameters.means.shape[1]))
+        fill(from_scipy(sparse.csr_array(out.shape, dtype=np.float32)), parameters, out)
         return out
 
-    def departures(self, counts: SparseRows, block: Block) -> SparseRows:
-        """The block's rows of S."""
-        assert self.model.strata is not None
+    def nonzero_corrections(self, counts: SparseRows, rows: slice) -> SparseRows:
+        """Rows of S."""
         values = np.empty(len(counts.data))
-        fill_departures(counts, self.model.by_stratum(block), self.model.strata.slope, values)
-        return sparse_rows(counts.indptr, counts.indices, values, counts.n_columns)
+        fill_nonzero_corrections(counts, self.strata.of_rows(rows), values)
+        return counts._replace(data=frozen(values))
 
 
-def _choose_grid(model: Model) -> _Grid | None:
-    """A grid, if the model allows one and it is much smaller than the data."""
-    if not isinstance(model, Regression) or model.strata is None:
-        return None
-    lowest, highest = np.log(model.size_range)
-    grid = _Grid(model, lowest, int((highest - lowest) / _GRID_STEP) + 3)
-    if (
-        2 * grid.n_points > len(model.size_factors)
-        or 8 * grid.n_points * model.n_genes > _MAX_GRID_BYTES
-    ):
-        return None
-    return grid
+def choose_grid(model: Model) -> tuple[DepthGrid | None, Array]:
+    """A grid and a mask of the genes on it, if the model allows one that is worth its cost."""
+    none = None, np.zeros(model.n_genes, bool)
+    if (strata := model.strata) is None:
+        return none
+    sizes = model.size_factors[model.size_factors > 0]
+    lowest, length = np.log(sizes.min()), int(np.log(sizes.max() / sizes.min()) / _GRID_STEP) + 3
+    n_points = length * len(strata.split)
+    if 2 * n_points > len(sizes) or 8 * n_points * model.n_genes > _MAX_GRID_BYTES:
+        return none
+    each = np.arange(len(strata.split))
+    typical = means_of(strata.parameters(each, np.full(len(each), sizes.mean())))
+    density = np.average(-np.expm1(-typical), 0, np.bincount(strata.code, minlength=len(each)))
+    on_grid = (density <= _COMMON_DENSITY) & ~strata.is_steep
+    if on_grid.mean() < 0.3 or (strata := model.select(np.flatnonzero(on_grid)).strata) is None:
+        return none
+    return DepthGrid(strata, lowest, length), on_grid
+
+
+class _Terms(NamedTuple):
+    """One block of R."""
+
+    dense: Array
+    corrections: SparseRows  # S
+    interpolation: SparseRows  # L
 
 
 def _add_cross(name: Any, left: SparseRows, right: Array | SparseRows, summary: Summary) -> None:
@@ -107,120 +108,131 @@ def _add_cross(name: Any, left: SparseRows, right: Array | SparseRows, summary: 
     add_cross(left, right, np.ones(len(left.indptr) - 1), cross, np.zeros(width_of(right)))
 
 
-def _add_dense(
-    model: Model, design: Design, probe: Array | None, dtype: Any, block: Block, summary: Summary
-) -> None:
-    residuals = frozen(pearson_block(model, dtype, block))
-    product = residuals.T @ (residuals if probe is None else residuals @ probe)
-    summary.sums("product", product.shape)[:] += product
-    _add_cross("cross", design.block(block.rows), residuals, summary)
-    summary.rows("size", block.rows)[:] = model.sizes(block)
+@dataclass(frozen=True)
+class _Blocks:
+    """What is done with each block. The written-out genes come first, then those on the grid."""
 
+    model: Model  # of the written-out genes
+    grid: DepthGrid | None
+    design: Design
 
-def _add_mixed(
-    common: Model, grid: _Grid, is_common: Array, design: Design, block: Block, summary: Summary
-) -> None:
-    """`common` is the model of the common genes, and `grid` has that of the others."""
-    size = summary.rows("size", block.rows)
-    size[:] = common.sizes(block)
-    written, others = (take(block.parts[0], np.flatnonzero(is_common == each)) for each in (1, 0))
-    dense = np.empty((block.n_rows, common.n_genes), np.float32)
-    expected = common.expected(block)
-    fill_residuals(written, expected, expected.mean_row, dense, np.empty((0, 0, 0)))
-    dense, departures = frozen(dense), grid.departures(others, block)
+    def terms(self, block: Block, dtype: Any) -> _Terms:
+        counts, n_dense = block.parts[0], self.model.n_genes
+        if self.grid is None:
+            nothing = from_scipy(sparse.csr_array((block.n_rows, 0)))
+            return _Terms(frozen(pearson_block(self.model, dtype, block)), nothing, nothing)
+        written, others = (
+            take(counts, c) for c in np.split(np.arange(counts.n_columns), [n_dense])
+        )
+        return _Terms(
+            frozen(pearson_block(self.model, dtype, Block(block.rows, (written,)))),
+            self.grid.nonzero_corrections(others, block.rows),
+            from_scipy(self.grid.interpolation(block.rows)),
+        )
 
-    summary.sums("common", (common.n_genes,) * 2)[:] += dense.T @ dense
-    products.add_half_gram(departures, summary.sums("others", (others.n_columns,) * 2))
-    mixed = np.zeros((others.n_columns, common.n_genes), np.float32)
-    single = departures._replace(data=frozen(departures.data, np.float32))
-    products.add_product(transposed(single), dense, mixed)
-    summary.sums("mixed", mixed.shape)[:] += mixed
-    interpolation = from_scipy(grid.interpolation(size, block.rows))
-    for name, left in (("cross", design.block(block.rows)), ("on grid", interpolation)):
-        _add_cross((name, "common"), left, dense, summary)
-        _add_cross((name, "others"), left, departures, summary)
+    def add_crosses(self, name: str, left: SparseRows, terms: _Terms, summary: Summary) -> None:
+        _add_cross((name, "dense"), left, terms.dense, summary)
+        _add_cross((name, "sparse"), left, terms.corrections, summary)
 
+    def add_gram(self, dtype: Any, block: Block, summary: Summary) -> None:
+        terms = dense, corrections, interpolation = self.terms(block, dtype)
+        summary.sums("dense", (dense.shape[1],) * 2)[:] += dense.T @ dense
+        products.add_half_gram(corrections, summary.sums("sparse", (corrections.n_columns,) * 2))
+        mixed = np.zeros((corrections.n_columns, dense.shape[1]), dtype)
+        rounded = corrections._replace(data=frozen(corrections.data, dtype))
+        products.add_product(transposed(rounded), dense, mixed)
+        summary.sums("mixed", mixed.shape)[:] += mixed
+        self.add_crosses("design", self.design.block(block.rows), terms, summary)
+        self.add_crosses("grid", interpolation, terms, summary)
 
-def _add_probed(
-    grid: _Grid, design: Design, probe: Array, zeros_probe: Array, block: Block, summary: Summary
-) -> None:
-    departures, size = grid.departures(block.parts[0], block), grid.model.sizes(block)
-    summary.rows("size", block.rows)[:] = size
-    interpolation = from_scipy(grid.interpolation(size, block.rows))
-    image = np.zeros((block.n_rows, probe.shape[1]))
-    terms = ("product", departures, probe), ("on grid", interpolation, zeros_probe)
-    for _, left, right in terms:
-        products.add_product(left, right, image)
-    for name, left, right in terms:
-        products.add_transposed_product(left, image, summary.sums(name, right.shape))
-    _add_cross("cross", design.block(block.rows), departures, summary)
+    def image(self, terms: _Terms, factors: tuple[Array, Array, Array]) -> Array:
+        """R · vectors, from the `factors` that go with each of its terms."""
+        image = (terms.dense @ factors[0]).astype(np.float64)
+        products.add_product(terms.corrections, factors[1], image)
+        products.add_product(terms.interpolation, factors[2], image)
+        return image
+
+    def add_product(self, factors: Any, block: Block, summary: Summary) -> None:
+        terms = self.terms(block, np.float64)
+        image = self.image(terms, factors)
+        summary.sums("dense", factors[0].shape)[:] += terms.dense.T @ image
+        for name, left, right in zip(("sparse", "grid"), terms[1:], factors[1:], strict=True):
+            products.add_transposed_product(left, image, summary.sums(name, right.shape))
+        self.add_crosses("design", self.design.block(block.rows), terms, summary)
+
+    def write_scores(self, factors: Any, shift: Array, block: Block, summary: Summary) -> None:
+        scores = self.image(self.terms(block, factors[0].dtype), factors)
+        products.add_product(self.design.block(block.rows), shift, scores)
+        scores[self.model.size_factors[block.rows] == 0] = 0
+        summary.rows("scores", block.rows, scores.shape[1:], np.float32)[:] = scores
 
 
 @dataclass(frozen=True)
-class Covariance:
-    counts: Counts
-    model: Model
-    design: Design
+class ResidualMatrix:
+    """R, and a design X. All results have their genes in the given `order`."""
 
-    def _pass(self, summarise: Any, width: int, row_bytes: int = 0, blocks: int = 1) -> Summary:
-        size, block_bytes = 8 * self.model.n_genes * width, blocks * settings.block_bytes
-        return self.counts.run(Pass("Computing the PCA", summarise, row_bytes, size, block_bytes))
+    order: Array
+    blocks: _Blocks
+    dtype: Any
 
-    def _densely(self, probe: Array | None, dtype: Any) -> SecondMoments:
-        n_genes = self.model.n_genes
-        summarise = partial(_add_dense, self.model, self.design, probe, dtype)
-        width = n_genes if probe is None else probe.shape[1]
-        # Every block sweeps the whole product once, so a large product calls for long blocks.
-        summary = self._pass(summarise, width, 8 * n_genes, 4 if width > 1000 else 1)
-        return SecondMoments(summary["product"], summary["cross"], summary["size"])
-
-    def whole(self, *, precise: bool) -> SecondMoments:
-        """RᵀR. `precise` is for when even its smallest eigenvalues are wanted."""
-        grid = None if precise else _choose_grid(self.model)
-        if grid is None:
-            return self._densely(None, np.float64 if precise else np.float32)
-        model = grid.model
-        typical = model.at_sizes(np.zeros(1, int), np.array([model.typical_size]))
-        is_common = -np.expm1(-means_of(typical)[0]) > _COMMON_DENSITY
-        if is_common.mean() > 0.7:
-            return self._densely(None, np.float32)
-        common, others = np.flatnonzero(is_common), np.flatnonzero(~is_common)
-        grid = _Grid(model.select(others), grid.lowest, grid.length)
-        summarise = partial(_add_mixed, model.select(common), grid, is_common, self.design)
-        summary = self._pass(summarise, model.n_genes, 4 * len(common))
-
-        interpolation = grid.interpolation(summary["size"], slice(None))
-        used = np.flatnonzero(interpolation.sum(axis=0))
-        interpolation, zeros = interpolation[:, used], grid.zero_residuals(used)
-        on_grid = summary["on grid", "others"][used] + (interpolation.T @ interpolation) @ zeros / 2
-        product, first, last = (
-            np.empty((model.n_genes,) * 2),
-            np.s_[: len(common)],
-            np.s_[len(common) :],
+    @classmethod
+    def of(cls, model: Model, design: Design, *, precise: bool) -> "ResidualMatrix":
+        """`precise` is for when even the smallest eigenvalues are wanted."""
+        grid, on_grid = (None, np.zeros(model.n_genes, bool)) if precise else choose_grid(model)
+        blocks = _Blocks(model.select(np.flatnonzero(~on_grid)), grid, design)
+        return cls(
+            np.argsort(on_grid, kind="stable"), blocks, np.float64 if precise else np.float32
         )
-        half = summary["others"]
-        half += np.matmul(zeros.T, on_grid, out=product[last, last])
-        np.add(half, half.T, out=product[last, last])
-        product[first, first] = summary["common"]
-        product[last, first] = summary["mixed"] + zeros.T @ summary["on grid", "common"][used]
-        product[first, last] = product[last, first].T
-        cross = summary["cross", "others"] + (self.design.matrix.T @ interpolation) @ zeros
-        cross = np.hstack([summary["cross", "common"], cross])
-        return SecondMoments(product, cross, summary["size"], np.argsort(np.r_[common, others]))
 
     @cached_property
-    def _grid_and_zeros(self) -> tuple[_Grid, Array] | None:
-        grid = _choose_grid(self.model)
-        return None if grid is None else (grid, grid.zero_residuals(np.arange(grid.n_points)))
+    def _low_rank(self) -> tuple[sparse.csr_array, Array]:
+        """L and Z."""
+        if (grid := self.blocks.grid) is None:
+            return sparse.csr_array((len(self.blocks.model.split), 0)), np.empty((0, 0))
+        return grid.interpolation(slice(None)), grid.zero_residuals()
 
-    def times(self, probe: Array) -> SecondMoments:
-        """RᵀR · probe."""
-        probe = np.ascontiguousarray(probe)
-        if self._grid_and_zeros is None:
-            return self._densely(probe, np.float64)
-        grid, zeros = self._grid_and_zeros
-        summarise = partial(_add_probed, grid, self.design, probe, zeros @ probe)
-        summary = self._pass(summarise, probe.shape[1])
-        on_grid = self.design.matrix.T @ grid.interpolation(summary["size"], slice(None))
-        product = summary["product"] + zeros.T @ summary["on grid"]
-        return SecondMoments(product, summary["cross"] + on_grid @ zeros, summary["size"])
+    def _run(self, counts: Counts, summarise: Any, width: int) -> Summary:
+        n_dense = self.blocks.model.n_genes
+        # Every block sweeps the whole product once, so a large product calls for long blocks.
+        block_bytes = settings.block_bytes * (4 if min(width, n_dense) > 1000 else 1)
+        job = Pass(
+            "Computing the PCA", summarise, 8 * n_dense, 8 * len(self.order) * width, block_bytes
+        )
+        return counts.select(self.order).run(job)
+
+    def _cross(self, summary: Summary) -> Array:
+        interpolation, zeros = self._low_rank
+        on_grid = (self.blocks.design.matrix.T @ interpolation) @ zeros
+        return np.hstack([summary["design", "dense"], summary["design", "sparse"] + on_grid])
+
+    def _factors(self, vectors: Array, dtype: Any) -> tuple[Array, Array, Array]:
+        dense, others = np.split(np.ascontiguousarray(vectors), [self.blocks.model.n_genes])
+        return dense.astype(dtype), others, self._low_rank[1] @ others
+
+    def gram(self, counts: Counts) -> SecondMoments:
+        """RᵀR."""
+        summary = self._run(counts, partial(self.blocks.add_gram, self.dtype), len(self.order))
+        interpolation, zeros = self._low_rank
+        on_grid = summary["grid", "sparse"] + (interpolation.T @ interpolation) @ zeros / 2
+        product, n_dense = np.empty((len(self.order),) * 2), self.blocks.model.n_genes
+        first, last = np.s_[:n_dense], np.s_[n_dense:]
+        half = summary["sparse"]
+        half += np.matmul(zeros.T, on_grid, out=product[last, last])
+        np.add(half, half.T, out=product[last, last])
+        product[first, first] = summary["dense"]
+        product[last, first] = summary["mixed"] + zeros.T @ summary["grid", "dense"]
+        product[first, last] = product[last, first].T
+        return SecondMoments(product, self._cross(summary))
+
+    def matmat(self, counts: Counts, vectors: Array) -> SecondMoments:
+        """RᵀR · vectors."""
+        summarise = partial(self.blocks.add_product, self._factors(vectors, np.float64))
+        summary = self._run(counts, summarise, vectors.shape[1])
+        others = summary["sparse"] + self._low_rank[1].T @ summary["grid"]
+        return SecondMoments(np.vstack([summary["dense"], others]), self._cross(summary))
+
+    def scores(self, counts: Counts, coefficients: Array, loadings: Array) -> Array:
+        """(R − X · coefficients) · loadings, in float32. Empty cells lie at the origin."""
+        shift = np.ascontiguousarray(-coefficients @ loadings)
+        summarise = partial(self.blocks.write_scores, self._factors(loadings, self.dtype), shift)
+        return self._run(counts, summarise, 0)["scores"]

@@ -1,72 +1,133 @@
-"""Genes ranked by the variance of their residuals, alone or over batches."""
+"""Genes ranked by the variance of their residuals or by their deviance, alone or over batches."""
+
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from .._blocks.counts import Counts
+from .._blocks.parts import Block, frozen
+from .._blocks.passes import Pass
+from .._blocks.summary import Summary
+from .._kernels import nonzeros
 from .._kernels.compilation import Array
 from .._models.model import Model, Status
 from .moments import residual_moments
 
+_LEAST_CELLS_TO_RANK = 100
+# Under a tight clip a few cells cannot lift a gene, so the markers of rare types get their place
+# from the ranking under the wide clip. Each of its ranks counts as this many.
+_WIDE_CLIP_PENALTY = 3
 
-def _best(eligible: Array, limit: int, keys: list[Array], names: pd.Index) -> Array:
-    """Up to `limit` eligible genes, by descending `keys` and then by name."""
-    genes = np.flatnonzero(eligible)
-    if len(genes) > limit:  # Sorting names is slow, so only contenders are sorted.
-        genes = genes[keys[0][genes] >= np.partition(keys[0][genes], -limit)[-limit]]
-    order = np.lexsort([names[genes].to_numpy(str), *(-key[genes] for key in reversed(keys))])
-    return genes[order[:limit]]
+
+def too_small_to_rank(n_cells: Array) -> Array:
+    """Marks the batches that are small in themselves, and beside that of the median cell."""
+    ordered = np.sort(n_cells)
+    typical = ordered[np.searchsorted(np.cumsum(ordered), ordered.sum() / 2)]
+    return n_cells < min(_LEAST_CELLS_TO_RANK, typical / 2)
+
+
+def _add_likelihoods(
+    size_factors: Array, group: Array, n_groups: int, binomial: bool, block: Block, summary: Summary
+) -> None:
+    counts = block.parts[0]
+    sums = summary.sums("sums", (n_groups, counts.n_columns, 2))
+    per_cell = frozen(size_factors[block.rows], np.float64), frozen(group[block.rows], np.int32)
+    nonzeros.add_saturated_likelihoods(counts, *per_cell, binomial, sums)
+
+
+def null_deviance(counts: Counts, size_factors: Array, group: Array, *, binomial: bool) -> Array:
+    """Each gene's binomial or Poisson deviance from one rate in each group of cells."""
+    sizes = np.bincount(group, size_factors)
+    summarise = partial(_add_likelihoods, size_factors, group, len(sizes), binomial)
+    job = Pass("Summing deviances", summarise, summary_bytes=16 * len(sizes) * len(counts.columns))
+    deviance = np.zeros(len(counts.columns))
+    for sums, size in zip(counts.run(job)["sums"], sizes, strict=True):
+        if size > 0:
+            nonzeros.add_deviances(sums, size, binomial, deviance)
+    return np.maximum(deviance, 0)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Who may be selected, and how many."""
+
+    names: pd.Index
+    allowed: Array  # a mask
+    n_top: int
+    least_variance: float = 0.0
+
+    def best(self, eligible: Array, keys: list[Array]) -> Array:
+        """The top eligible genes, by descending `keys` and then by name."""
+        # Keys are compared in float32, so that the order of summation cannot break a tie.
+        genes, first = np.flatnonzero(eligible & self.allowed), keys[0].astype(np.float32)
+        if len(genes) > self.n_top:  # Sorting names is slow, so only contenders are sorted.
+            genes = genes[first[genes] >= np.partition(first[genes], -self.n_top)[-self.n_top]]
+        values = (-key[genes].astype(np.float32) for key in reversed(keys))
+        return genes[np.lexsort([self.names[genes].to_numpy(str), *values])[: self.n_top]]
+
+    def ranks(self, eligible: Array, keys: list[Array]) -> Array:
+        """From 0 for the top genes, and inf for the others."""
+        ranks, top = np.full(len(self.names), np.inf), self.best(eligible, keys)
+        ranks[top] = np.arange(len(top))
+        return ranks
+
+    def under_two_clips(self, eligible: Array, wide: Array, tight: Array, totals: Array) -> Array:
+        ranks = self.ranks(eligible, [wide, totals])
+        if np.array_equal(wide, tight):
+            return ranks
+        ranks = np.minimum(self.ranks(eligible, [tight, totals]), _WIDE_CLIP_PENALTY * ranks)
+        return self.ranks(np.isfinite(ranks), [-ranks, tight, totals])
 
 
 def rank_genes(
     counts: Counts,
     model: Model,
-    names: pd.Index,
+    ranking: Ranking,
     *,
+    n_cells: int,
     by_split: bool,
-    allowed: Array,
-    n_top: int,
-    least_variance: float = -np.inf,
+    tighter: float = np.inf,
+    deviance: Array | None = None,
 ) -> pd.DataFrame:
     """scanpy's table for its Pearson flavour. With `by_split`, the model's splits are batches.
 
-    `allowed` holds the positions of the genes that may be selected.
+    `n_cells` includes those of batches that are too small to have a model.
     """
-    if not model.size_factors.any():
-        raise ValueError("All these cells are empty, so genes cannot be ranked.")
-    moments = residual_moments(counts, model)
-    n_cells, informative = model.cells_per_split[:, None], model.status < Status.few_cells
-    n, totals = n_cells.sum(), moments.counts.sum(axis=0)
-    batches = [moments.residuals, moments.squared_residuals, moments.counts, n_cells, informative]
-    if by_split:
-        batches = [each[n_cells[:, 0] > 0] for each in batches]
-    else:
-        batches = [each.sum(axis=0, keepdims=True) for each in batches]
-    first, second, batch_totals, n_cells, informative = batches
-    variance = np.maximum(second / n_cells - (first / n_cells) ** 2, 0)
-    mean_variance = variance.mean(axis=0)
+    moments = residual_moments(counts, model, tighter)
+    totals, squares = moments.counts.sum(axis=1)
+    sizes = model.cells_per_split
+    voting = (sizes > 0) & ~too_small_to_rank(sizes)
 
-    # Variances are compared in float32, so that the order of summation cannot break a tie.
-    informative = (informative > 0) & (np.bincount(allowed, minlength=len(names)) > 0)
-    ranks = np.full(variance.shape, np.inf)
-    for batch, own in enumerate(variance.astype(np.float32)):
-        top = _best(informative[batch], n_top, [own, batch_totals[batch]], names)
-        ranks[batch, top] = np.arange(len(top))
-    ranks.sort(axis=0)
-    n_batches, genes = np.isfinite(ranks).sum(axis=0), np.arange(len(names))
+    def by_batch(values: Array) -> Array:
+        return values[..., voting, :] if by_split else values.sum(axis=-2, keepdims=True)
+
+    def variance(sums: Array) -> Array:
+        mean, mean_square = by_batch(sums) / by_batch(sizes[:, None])
+        return np.maximum(mean_square - mean**2, 0)
+
+    wide, tight = variance(moments.residuals), variance(moments.tighter_residuals)
+    informative, mean_variance = by_batch(model.status < Status.few_cells) > 0, wide.mean(axis=0)
+    if deviance is None:
+        batches = informative, wide, tight, by_batch(moments.counts[0])
+        ranks = np.sort(list(map(ranking.under_two_clips, *batches)), axis=0)
+    else:
+        ranks = ranking.ranks(informative.any(axis=0), [deviance, totals])[None]
+    n_batches, genes = np.isfinite(ranks).sum(axis=0), np.arange(model.n_genes)
     median_rank = (ranks[(n_batches - 1) // 2, genes] + ranks[n_batches // 2, genes]) / 2
-    keys = [n_batches, -median_rank, mean_variance.astype(np.float32), totals]
-    selected = np.zeros(len(names), bool)
-    selected[_best((n_batches > 0) & (mean_variance >= least_variance), n_top, keys, names)] = True
+    eligible = (n_batches > 0) & (mean_variance >= ranking.least_variance)
+    selected = ranking.ranks(eligible, [n_batches, -median_rank, mean_variance, totals])
 
     table = {
-        "means": totals / n,
-        "variances": np.maximum(moments.squared_counts.sum(axis=0) - totals**2 / n, 0)
-        / max(n - 1, 1),
+        "means": totals / n_cells,
+        "variances": np.maximum(squares - totals**2 / n_cells, 0) / max(n_cells - 1, 1),
         "residual_variances": mean_variance,
         "highly_variable_rank": np.where(n_batches > 0, median_rank, np.nan),
     }
-    if by_split:
+    if deviance is not None:
+        table["deviance"] = deviance
+    elif by_split:
         table["highly_variable_nbatches"] = n_batches
-        table["highly_variable_intersection"] = n_batches == len(variance)
-    return pd.DataFrame({**table, "highly_variable": selected}, index=names)
+        table["highly_variable_intersection"] = n_batches == len(ranks)
+    return pd.DataFrame({**table, "highly_variable": np.isfinite(selected)}, index=ranking.names)

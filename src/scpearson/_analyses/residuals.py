@@ -1,5 +1,6 @@
 """Matrices of residuals and means, and the residuals' sums."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,16 +10,18 @@ from scipy import special
 
 from .._blocks.counts import Counts
 from .._blocks.matrices import open_matrix
-from .._blocks.parts import Block, as_dense, frozen
+from .._blocks.parts import Block, add_cross, as_dense, frozen
 from .._blocks.passes import Pass, lazy_rows, run, storing
 from .._blocks.summary import Summary
-from .._kernels import residuals as kernels
 from .._kernels.compilation import Array
-from .._models.model import Model, Regression, means_of
-from .._models.supplied import Supplied
+from .._kernels.products import add_product
+from .._kernels.residuals import BlockParameters, fill_residuals
+from .._kernels.sparse import SparseRows
+from .._models.design import Design, LeastSquares
+from .._models.model import Model, means_of
 from .moments import residual_moments
 
-_NO_SUMS = np.empty((0, 0, 0))
+MakeBlock = Callable[[Block], Array]
 
 
 class Layout(NamedTuple):
@@ -43,34 +46,42 @@ class Layout(NamedTuple):
 
 class Residuals(NamedTuple):
     layer: Any
+    total: Array  # Σr
     rss: Array
-    mean: Array
-    clipped_fraction: float
-    model: Model  # Supplied means are known only once they have been read.
-    summary: Summary
+    n_clipped: int
+
+
+def fill(
+    counts: SparseRows, parameters: BlockParameters, out: Array, sums: Array | None = None
+) -> int:
+    """Write residuals into `out`, add Σr and Σr² to `sums`, and return the number clipped."""
+    sums = np.empty((0, 0, 0)) if sums is None else sums[None]
+    return fill_residuals(counts, parameters, frozen(np.zeros(len(out), np.int32)), out, sums)
 
 
 def pearson_block(model: Model, dtype: Any, block: Block) -> Array:
     out = np.empty((block.n_rows, model.n_genes), dtype)
-    group = frozen(np.zeros(block.n_rows, np.int32))
-    kernels.fill_residuals(block.parts[0], model.expected(block), group, out, _NO_SUMS)
+    fill(block.parts[0], model.parameters(block), out)
     return out
 
 
 def means_block(model: Model, dtype: Any, block: Block) -> Array:
-    return means_of(model.expected(block)).astype(dtype, copy=False)
+    return means_of(model.parameters(block)).astype(dtype, copy=False)
 
 
 def response_block(model: Model, dtype: Any, block: Block) -> Array:
-    mu = means_of(model.expected(block))
+    mu = means_of(model.parameters(block))
     return np.where(mu > 0, as_dense(block.parts[0]) - mu, 0).astype(dtype, copy=False)
 
 
 def deviance_block(model: Model, dtype: Any, block: Block) -> Array:
-    """sign(y − μ) √(2 [y ln(y/μ) − (y + 1/φ) ln((1 + φy) / (1 + φμ))]), with no floor or clip."""
-    expected = model.expected(block)
-    mu, phi = means_of(expected), expected.phi[expected.phi_row]
-    y = np.where(mu > 0, as_dense(block.parts[0]), 0.0).astype(np.float64)
+    """sign(y − μ) √(2 [y ln(y/μ) − (y + 1/φ) ln((1 + φy) / (1 + φμ))]), with no floor or clip.
+
+    y and μ are in molecules: reads over their amplification.
+    """
+    parameters = model.parameters(block)
+    mu, phi = means_of(parameters) / model.amplification, parameters.phi[parameters.phi_row]
+    y = np.where(mu > 0, as_dense(block.parts[0]), 0.0).astype(np.float64) / model.amplification
     # With z = φ · step, the second term is (1 + φy) · step · ln(1 + z) / z, which is fine at φ = 0.
     step = (y - mu) / (1 + phi * mu)
     z = phi * step
@@ -79,7 +90,7 @@ def deviance_block(model: Model, dtype: Any, block: Block) -> Array:
     return (np.sign(y - mu) * np.sqrt(2 * np.maximum(half, 0))).astype(dtype, copy=False)
 
 
-def means_layer(model: Regression, n_threads: int, *, lazy: bool) -> Any:
+def means_layer(model: Model, n_threads: int, *, lazy: bool) -> Any:
     """All fitted means, as float32. No counts are read."""
     make = partial(means_block, model, np.float32)
     no_counts = [open_matrix(np.empty((len(model.size_factors), 0)), "")]
@@ -92,43 +103,90 @@ def _write(model: Model, layout: Layout, block: Block, summary: Summary) -> None
     out = summary.rows("layer", block.rows, (layout.width,), layout.dtype)
     direct = model.n_genes == layout.width
     values = out if direct else np.empty((block.n_rows, model.n_genes), layout.dtype)
-    group = frozen(np.zeros(block.n_rows, np.int32))
-    sums = summary.sums("sums", (1, 2, model.n_genes))
-    expected = model.expected(block, summary)
-    summary.sums("clipped")[()] += kernels.fill_residuals(
-        block.parts[0], expected, group, values, sums
-    )
+    sums = summary.sums("sums", (2, model.n_genes))
+    summary.sums("clipped")[()] += fill(block.parts[0], model.parameters(block), values, sums)
     if not direct:
         layout.spread(values, out)
 
 
-def _lazy_block(model: Model, layout: Layout, block: Block) -> Array:
-    return layout.spread(pearson_block(model, layout.dtype, block))
+def _spread(make: MakeBlock, layout: Layout, block: Block) -> Array:
+    return layout.spread(make(block))
+
+
+def _lazy_layer(counts: Counts, make: MakeBlock, layout: Layout, checked: Summary) -> Any:
+    meta = np.empty((0, layout.width), layout.dtype)
+    return counts.lazy(partial(_spread, make, layout), checked, meta)
 
 
 def pearson_residuals(
     counts: Counts, model: Model, layout: Layout | None, *, lazy: bool
 ) -> Residuals:
-    """The statistics of the residuals and, given a `layout`, their matrix, all in one pass."""
-    layer = None
+    """The sums of the residuals and, given a `layout`, their matrix, all in one pass."""
     if layout is None or lazy:
-        moments = residual_moments(counts, model, fingerprint=layout is not None)
-        first, second = moments.residuals.sum(axis=0), moments.squared_residuals.sum(axis=0)
-        summary, n_clipped = moments.summary, moments.n_clipped
-        if layout is not None:
-            meta = np.empty((0, layout.width), layout.dtype)
-            layer = counts.lazy(partial(_lazy_block, model, layout), summary, meta)
-    else:
-        # Writing in place needs no work space, but blocks must stay short enough to interrupt.
-        scratch = model.n_genes // 4 if model.n_genes == layout.width else 8 * model.n_genes
-        job = Pass("Writing residuals", partial(_write, model, layout), model.row_bytes + scratch)
-        summary = counts.run(job)
-        layer, (first, second) = summary["layer"], summary["sums"][0]
-        n_clipped = int(summary["clipped"])
-    if isinstance(model, Supplied):
-        model = model.informed(summary)
-    n_cells = int(np.count_nonzero(model.size_factors)) or 1
-    clipped_fraction = n_clipped / (n_cells * model.n_genes)
-    return Residuals(
-        layer, np.maximum(second, 0), first / n_cells, clipped_fraction, model, summary
+        moments = residual_moments(counts, model, fingerprint=lazy)
+        layer = layout and _lazy_layer(
+            counts, partial(pearson_block, model, layout.dtype), layout, moments.summary
+        )
+        total, rss = moments.residuals.sum(axis=1)
+        return Residuals(layer, total, np.maximum(rss, 0), moments.n_clipped)
+    # Writing in place needs no work space, but blocks must stay short enough to interrupt.
+    scratch = model.n_genes // 4 if model.n_genes == layout.width else 8 * model.n_genes
+    job = Pass("Writing residuals", partial(_write, model, layout), model.row_bytes + scratch)
+    summary = counts.run(job)
+    total, rss = summary["sums"]
+    return Residuals(summary["layer"], total, rss, int(summary["clipped"]))
+
+
+def _add_cross(
+    make: MakeBlock, design: Design, clip: Array, block: Block, summary: Summary
+) -> None:
+    values = frozen(make(block))
+    cross = summary.sums("cross", (len(design.columns), values.shape[1]))
+    squares = summary.sums("squares", values.shape[1:])
+    add_cross(design.block(block.rows), values, np.ones(block.n_rows), cross, squares)
+    summary.sums("clipped")[()] += np.count_nonzero(np.abs(values) == clip[block.rows, None])
+
+
+def _regressed_block(
+    make: MakeBlock, design: Design, negated: Array, empty: Array, block: Block
+) -> Array:
+    values = make(block)
+    add_product(design.block(block.rows), negated, values)
+    values[empty[block.rows]] = 0
+    return values
+
+
+def regressed_residuals(
+    counts: Counts,
+    model: Model,
+    make: MakeBlock,
+    design: Design,
+    layout: Layout | None,
+    *,
+    lazy: bool,
+) -> Residuals:
+    """What least squares on a `design` with an intercept leaves of the float64 `make(block)`."""
+    fit = LeastSquares(design, model.size_factors > 0)
+    summarise = partial(_add_cross, make, design, model.clip[model.split])
+    summary_bytes = 8 * len(design.columns) * model.n_genes
+    summary = counts.run(
+        Pass("Regressing", summarise, 32 * model.n_genes, summary_bytes), fingerprint=lazy
     )
+    rss = np.maximum(summary["squares"] - (fit.coordinates(summary["cross"]) ** 2).sum(axis=0), 0)
+    negated = np.ascontiguousarray(-fit.coefficients(summary["cross"]))
+    make, layer = partial(_regressed_block, make, design, negated, model.size_factors == 0), None
+    if layout is not None and lazy:
+        layer = _lazy_layer(counts, make, layout, summary)
+    elif layout is not None:
+        job = storing("Writing residuals", partial(_spread, make, layout), layout.width)
+        layer = counts.without_checks().run(job)["matrix"]
+    return Residuals(layer, np.zeros(model.n_genes), rss, int(summary["clipped"]))
+
+
+def added_rank(model: Model, design: Design) -> int:
+    """How many dimensions a regression on `design` takes beyond those that the model has."""
+    active = model.size_factors > 0
+    fitted = Design.indicators(model.split)
+    fitted = fitted if model.design is None else fitted.hstack(model.design)
+    spent = 0 if model.rank == 0 else LeastSquares(fitted, active).rank
+    return LeastSquares(fitted.hstack(design), active).rank - spent

@@ -7,16 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
-from .._blocks.matrices import Matrix, open_matrix
 from .._blocks.resources import require_memory
+from .._kernels.checks import LARGEST
 from .._kernels.compilation import Array
-from .._kernels.counts import LARGEST
 from .._models.supplied import dispersion_range, phi_of
-from .places import Place, in_memory, is_place, locate, parse, read, suggest
+from .places import in_memory, is_place, keys, parse, read
 
 _NOUNS = {"obs": "cell", "var": "gene"}
+
+
+def flag(value: Any, argument: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{argument}` must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def choice(value: Any, argument: str, allowed: Collection[str]) -> str:
@@ -62,7 +66,8 @@ def positions_in(index: pd.Index, names: pd.Index, what: str, noun: str) -> Arra
         return np.arange(len(names))
     if not index.is_unique or not names.is_unique:
         raise ValueError(
-            f"{what} cannot be matched by name, because {noun} names repeat. Make them unique."
+            f"{what} cannot be matched by name, because {noun} names repeat. Make them unique, "
+            "or pass an array in the right order."
         )
     positions = index.astype(str).get_indexer(names)
     if (missing := positions < 0).any():
@@ -81,22 +86,36 @@ def aligned(adata: AnnData, value: Any, argument: str, axis: str) -> Any:
     return value.iloc[positions_in(value.index, names, f"`{argument}`", _NOUNS[axis])]
 
 
-def vector(adata: AnnData, value: Any, argument: str, axis: str) -> pd.Series:
-    """One value per cell or per gene, named after where it came from."""
+def vector(
+    adata: AnnData, value: Any, argument: str, axis: str, only: Array | None = None
+) -> pd.Series:
+    """One value per cell or per gene, named after where it came from.
+
+    If values are needed at `only` some positions, the others may be left out, and become NaN.
+    """
     if is_place(value):
         place = parse(value, argument, (axis,))
         return read(adata, place).rename(str(place))
+    names = getattr(adata, f"{axis}_names")
+    if not isinstance(value, pd.Series):
+        value = in_memory(value)
+        value = np.asarray(value).ravel() if np.ndim(value) == 2 and 1 in np.shape(value) else value
+    if only is not None and np.ndim(value) == 1 and len(only) <= len(value) < len(names):
+        if isinstance(value, pd.Series):
+            value = value.iloc[
+                positions_in(value.index, names[only], f"`{argument}`", _NOUNS[axis])
+            ]
+        if len(value) == len(only):
+            value = pd.Series(np.asarray(value), only).reindex(range(len(names))).to_numpy()
     if isinstance(value, pd.Series):
         return aligned(adata, value, argument, axis).rename(f"`{argument}`")
-    length, value = getattr(adata, f"n_{axis}s" if axis == "var" else "n_obs"), in_memory(value)
-    if np.shape(value) in ((length, 1), (1, length)):
-        value = np.asarray(value).ravel()
-    if np.shape(value) not in ((), (length,)):
+    if np.shape(value) not in ((), (len(names),)):
         raise ValueError(
-            f"`{argument}` needs one value per {_NOUNS[axis]} ({length:,}), "
+            f"`{argument}` needs one value per {_NOUNS[axis]} ({len(names):,}), "
             f"but has shape {np.shape(value)}."
         )
-    return pd.Series(np.full(length, value) if np.ndim(value) == 0 else value, name=f"`{argument}`")
+    value = np.full(len(names), value) if np.ndim(value) == 0 else value
+    return pd.Series(value, name=f"`{argument}`")
 
 
 def numbers(series: pd.Series) -> Array:
@@ -112,7 +131,7 @@ def require_all(valid: Array, names: pd.Index, source: Any, noun: str, rule: str
     if not valid.all():
         raise ValueError(
             f"{rule}, but {source} breaks that for {np.count_nonzero(~valid):,} {noun}(s), "
-            f"first {names[~valid][0]!r}. Mend those values, or leave those {noun}s out."
+            f"first {names[~valid][0]!r}. Fix those values, or leave those {noun}s out."
         )
 
 
@@ -129,20 +148,35 @@ class Labels(NamedTuple):
     source: str
 
 
+def _names_columns(adata: AnnData, value: Any) -> bool:
+    """Whether a list names obs columns, rather than holding a label for each cell."""
+    if not isinstance(value, list | tuple) or not value or not all(map(is_place, value)):
+        return False
+    return len(value) != adata.n_obs or set(value) <= set(keys(adata, "obs"))
+
+
 def read_labels(adata: AnnData, value: Any, argument: str) -> Labels:
+    """From one obs column or array, or from the combinations of several columns."""
     if value is None:
         return Labels(np.zeros(adata.n_obs, np.int32), [], "")
-    series = vector(adata, value, argument, "obs")
-    require_complete(series)
-    codes, names = pd.factorize(series, sort=True)
-    if len(names) > max(adata.n_obs / 2, 10):
+    given = list(value) if _names_columns(adata, value) else [value]
+    columns = [vector(adata, each, argument, "obs") for each in given]
+    codes = np.zeros(adata.n_obs, np.int64)
+    for column in columns:
+        require_complete(column)
+        own, levels = pd.factorize(column, sort=True)
+        codes, combinations = pd.factorize(codes * len(levels) + own, sort=True)
+    if len(combinations) > max(adata.n_obs / 2, 10):
         raise ValueError(
-            f"{series.name} has {len(names):,} values among {adata.n_obs:,} cells, and each would "
-            f"get a model of its own. `{argument}` needs a column that labels samples or batches."
+            f"{' by '.join(str(column.name) for column in columns)} has {len(combinations):,} "
+            f"values among {adata.n_obs:,} cells, and each would get a model of its own. "
+            f"`{argument}` needs a column that labels samples or batches."
         )
-    return Labels(
-        codes.astype(np.int32), [str(name) for name in names], describe(value, series.name)
-    )
+    examples = np.empty(len(combinations), int)
+    examples[codes] = np.arange(adata.n_obs)
+    names = [", ".join(str(column.iloc[cell]) for column in columns) for cell in examples]
+    source = ", ".join(describe(each, c.name) for each, c in zip(given, columns, strict=True))
+    return Labels(codes.astype(np.int32), names, source)
 
 
 def describe(value: Any, place: Any) -> str:
@@ -170,40 +204,6 @@ def resolve_size_factors(adata: AnnData, given: Array | None, cell_totals: Array
     return given
 
 
-def read_mask(adata: AnnData, value: Any) -> Array:
-    """The positions of the genes to use."""
-    if value is None:
-        return np.arange(adata.n_vars)
-    series = vector(adata, value, "mask", "var")
-    if series.isna().any() or pd.api.types.infer_dtype(series.astype(object)) != "boolean":
-        raise TypeError(
-            f"A mask is True for each gene to use and False for the others. {series.name} is not."
-        )
-    if not (mask := series.to_numpy(bool)).any():
-        raise ValueError(f"{series.name} leaves no gene. A mask is True for the genes to use.")
-    return np.flatnonzero(mask)
-
-
-def read_genes(adata: AnnData, genes: Any) -> Array:
-    """The positions of genes given by name or as a mask. A repeated name gives all its genes."""
-    if genes is None:
-        return np.arange(adata.n_vars)
-    names = pd.Index(genes if pd.api.types.is_list_like(genes) else [genes])
-    if names.inferred_type == "boolean":
-        return read_mask(adata, genes)
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError("Give genes by name, such as `adata.var_names[:10]`, or as a boolean mask.")
-    positions, missing = adata.var_names.get_indexer_non_unique(names)
-    if len(missing):
-        name = names[missing[0]]
-        raise KeyError(
-            f"{name!r} is not in `adata.var_names`. {suggest(str(name), adata.var_names)}"
-        )
-    if not len(positions):
-        raise ValueError("`genes` is empty. Name at least one gene, or pass None for all.")
-    return positions
-
-
 def one_dispersion(phi: Any, theta: Any) -> tuple[str, Any]:
     if (phi is None) == (theta is None):
         raise ValueError(
@@ -213,56 +213,14 @@ def one_dispersion(phi: Any, theta: Any) -> tuple[str, Any]:
     return ("phi", phi) if theta is None else ("theta", theta)
 
 
-def gene_dispersions(adata: AnnData, kind: str, value: Any, genes: Any = slice(None)) -> Array:
+def gene_dispersions(adata: AnnData, kind: str, value: Any, genes: Array | None = None) -> Array:
     """φ per gene. Only `genes` need to have a valid one."""
-    series = vector(adata, value, kind, "var")
-    phi = phi_of(numbers(series), kind)
-    require_all(
-        ~np.isnan(phi[genes]), adata.var_names[genes], series.name, "gene", dispersion_range(kind)
-    )
+    series = vector(adata, value, kind, "var", genes)
+    phi, needed = phi_of(numbers(series), kind), slice(None) if genes is None else genes
+    names = adata.var_names[needed]
+    require_all(~np.isnan(phi[needed]), names, series.name, "gene", dispersion_range(kind))
     return phi
 
 
-class Entries(NamedTuple):
-    """A value for every cell and gene."""
-
-    matrix: Matrix
-    value: Any
-    place: Place | None  # None if it was passed as an object
-
-
-def read_entries(adata: AnnData, value: Any, argument: str, axis: str) -> Entries | pd.Series:
-    """A matrix if `value` is or names one, and otherwise a vector along `axis`."""
-    place = (
-        locate(adata, value, argument, ("layers", axis, "X", "obsm")) if is_place(value) else None
-    )
-    if place is not None and place.container == axis:
-        return vector(adata, str(place), argument, axis)
-    value = value if place is None else read(adata, place)
-    if isinstance(value, pd.DataFrame):
-        value = aligned(adata, aligned(adata, value, argument, "obs").T, argument, "var").T
-        value = value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value.to_numpy()
-    if np.shape(value) == adata.shape:
-        value = np.asarray(value) if isinstance(value, list | tuple) else value
-        if sparse.issparse(value) and value.format not in ("csr", "csc"):  # All a layer can be.
-            value = value.tocsr()
-        return Entries(open_matrix(value, str(place or f"`{argument}`")), value, place)
-    if np.ndim(value) == 2 and 1 not in np.shape(value):
-        raise ValueError(
-            f"`{argument}` has shape {np.shape(value)}, but cells × genes is {adata.shape}."
-        )
-    return vector(adata, value, argument, axis)
-
-
-def read_matrix(adata: AnnData, use: Any) -> tuple[Matrix, Array | None]:
-    """The matrix at `use` and, if it has other genes than `adata`, where ours are in it."""
-    place = parse(use, "use", ("layers", "X", "raw"))
-    matrix = open_matrix(read(adata, place), str(place))
-    if place.container != "raw" or adata.raw.var_names.equals(adata.var_names):
-        return matrix, None
-    if len(lacking := adata.var_names.difference(adata.raw.var_names)):
-        raise ValueError(
-            f"`adata.raw` lacks {len(lacking):,} genes, such as {lacking[0]!r}. If genes were "
-            "renamed, restore their names, or work on `adata.raw.to_adata()`."
-        )
-    return matrix, positions_in(adata.raw.var_names, adata.var_names, "`adata.raw`", "gene")
+def read_amplification(value: Any) -> float:
+    return 1.0 if value is None else number(value, "amplification", 1, LARGEST)

@@ -1,97 +1,169 @@
-"""A stored PCA: scanpy's keys, and what projecting into it needs besides."""
+"""The third step: from a model and genes to a PCA, under scanpy's keys. Nothing here writes."""
 
+import os
+import sys
+from dataclasses import replace
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 from anndata import AnnData
 
-from .._analyses.pca import Components
+from .._analyses.pca import principal_components
 from .._kernels.compilation import Array
-from .places import Place, in_memory, keys, read
-from .schema import collapsed, read_record
+from .._models.design import Design
+from .._models.messages import warn
+from .._models.model import Model, Status
+from .designs import PendingDesign
+from .flavors import Steps
+from .places import Place, exists, in_memory, keys, read, read_record
+from .reuse import LoadedModel
+from .schema import GENE_EXPRESSION_TOTAL, SELECTED_GENES, checksum, collapsed
+from .writing import PCA, PROJECTION, Changes, without_earlier
+
+DEFAULT_KEYS = {"X_pca": "PCs", "pca": "pca"}  # of obsm and varm, in scanpy 1 and 2
 
 
-def loadings_checksum(loadings: Array) -> Array:
-    """A number per gene that stays with it, and shows whether its loadings were replaced."""
-    return loadings @ np.sqrt(np.arange(2, loadings.shape[1] + 2))
+def default_key() -> str:
+    """The key of obsm that scanpy's active preset uses. Without a preset, importing it can wait."""
+    if "scanpy" not in sys.modules and "SCANPY_PRESET" not in map(str.upper, os.environ):
+        return "X_pca"
+    preset = getattr(import_module("scanpy").settings, "preset", None)
+    return getattr(getattr(preset, "pca", None), "key_added", None) or "X_pca"
 
 
-def spread_loadings(components: Components, genes: Array, n_genes: int) -> Array:
-    loadings = np.zeros((n_genes, components.loadings.shape[1]))
-    loadings[genes] = components.loadings
-    return loadings
+def spellings(adata: AnnData, key: str) -> list[str]:
+    """`key`, and the other preset's if it would be left with older PCs for scanpy to pick up."""
+    in_use = set(without_earlier(adata, PCA)) | {Place("obsm", "X_pca")}
+    others = (Place("obsm", each) for each in DEFAULT_KEYS)
+    return list({key, default_key(), *(p.key for p in others if p in in_use and exists(adata, p))})
 
 
-def pca_changes(
-    components: Components,
-    genes: Array,
-    n_genes: int,
-    *,
-    mask: str,
-    clip: Array,
-    regress_out: str,
-    fit_id: str,
-    key: str = "X_pca",
-) -> dict[Place, Any]:
-    loadings = spread_loadings(components, genes, n_genes)
-    center = np.full(n_genes, np.nan)
-    center[genes] = components.coefficients[0]
-    record = {
-        "variance": components.variance,
-        "variance_ratio": components.variance_ratio,
+def without_projection(adata: AnnData, key: str) -> dict[str, Changes]:
+    """Removes the record of a projection whose coordinates are being replaced."""
+    projected = read_record(adata, "projection").get("key", "X_pca")
+    replaced = projected == key or {projected, key} <= set(DEFAULT_KEYS)
+    return {PROJECTION: without_earlier(adata, PROJECTION)} if replaced else {}
+
+
+class Embedding(NamedTuple):
+    scores: Array
+    loadings: Array  # all genes × components
+    center: Array  # each gene's mean residual; NaN if it was not used
+    record: dict[str, Any]
+
+    def results(self, adata: AnnData, key: str) -> dict[str, Changes]:
+        if key not in DEFAULT_KEYS:
+            own = {"obsm": self.scores, "varm": self.loadings, "uns": self.record}
+            changes = {Place(container, key): value for container, value in own.items()}
+            return {f"pca {key}": changes} | without_projection(adata, key)
+        changes = {
+            Place("uns", "pca"): self.record,
+            Place("var", "pca_center"): self.center,
+            Place("var", "pca_check"): checksum(self.loadings),
+        }
+        for each in spellings(adata, key):
+            changes[Place("obsm", each)] = self.scores
+            changes[Place("varm", DEFAULT_KEYS[each])] = self.loadings
+        return {PCA: changes} | without_projection(adata, key)
+
+
+def nuisance_design(regressors: PendingDesign | None, model: Model) -> Design:
+    """What is taken off residuals: their mean, and any regressors."""
+    intercept = Design.intercept(len(model.size_factors))
+    if regressors is None:
+        return intercept
+    return intercept.hstack(regressors.build(model.size_factors > 0))
+
+
+def _modelled_in_every_split(model: Model, genes: Array) -> Array:
+    used = genes[(model.status[model.cells_per_split > 0][:, genes] < Status.few_cells).all(axis=0)]
+    if 0 < len(used) < 0.8 * len(genes):
+        warn(
+            f"As in Seurat, the PCA uses only genes seen in 5 cells of every batch: {len(used):,} "
+            f"of the {len(genes):,} selected. Merge or drop small batches, or use the default "
+            "flavor."
+        )
+    return used
+
+
+def _with_depth_of_own_genes(fitted: LoadedModel) -> tuple[LoadedModel, Array]:
+    """With the totals of its genes as size factors, and what scales them to the model's."""
+    counts, model, settings = fitted
+    depths = counts.depths(counts.columns)[0]
+    old, new = (np.bincount(model.split, s, model.n_splits) for s in (model.size_factors, depths))
+    scale = np.divide(old, new, out=np.ones(len(new)), where=new > 0)
+    model = replace(model, size_factors=depths * scale[model.split])
+    return LoadedModel(counts.without_checks(), model, settings), scale
+
+
+def embed(fitted: LoadedModel, genes: Array, steps: Steps, mask_name: str) -> Embedding:
+    rules, n_genes, record = steps.rules, fitted.model.n_genes, {}
+    clip = steps.clip or rules.pca_clip(fitted.model.n_cells)
+    design = nuisance_design(steps.regress_out, fitted.model)
+    genes = genes[(fitted.model.status[:, genes] < Status.all_zero).any(axis=0)]
+    if rules.embeds_by_batch:
+        design = design.interact(fitted.model.split)
+        genes = _modelled_in_every_split(fitted.model, genes)
+    fitted = fitted.select(genes)
+    has_totals = fitted.settings["size_factors"] in ("", GENE_EXPRESSION_TOTAL)
+    if rules.depth_from_selected and has_totals and len(genes):
+        fitted, scale = _with_depth_of_own_genes(fitted)
+        record["depth_scale"] = collapsed(scale)
+    model = fitted.model.clipped_at(clip)
+    found = principal_components(fitted.counts, model, design, steps.n_comps)
+
+    loadings, center = np.zeros((n_genes, len(found.variance))), np.full(n_genes, np.nan)
+    loadings[genes], center[genes] = found.loadings, found.coefficients[0]
+    record |= {
+        "variance": found.variance,
+        "variance_ratio": found.variance / found.total_variance,
         "params": {
             "zero_center": True,
-            "mask_var": mask or None,
-            "use_highly_variable": bool(mask),
+            "mask_var": mask_name or None,
+            "use_highly_variable": bool(mask_name),
         },
-        "clip": collapsed(clip),
-        "regress_out": regress_out,
+        "clip": collapsed(model.clip),
+        "regress_out": "" if steps.regress_out is None else steps.regress_out.text,
         "n_genes": len(genes),
-        "fit_id": fit_id,
+        "fit_id": fitted.settings["fit_id"],
     }
-    is_default = key == "X_pca"
-    changes = {
-        Place("obsm", key): components.scores,
-        Place("varm", "PCs" if is_default else key): loadings,
-        Place("uns", "pca" if is_default else key): record,
-    }
-    if is_default:
-        changes[Place("var", "pca_center")] = center
-        changes[Place("var", "pca_check")] = loadings_checksum(loadings)
-    return changes
+    return Embedding(found.scores, loadings, center, record)
 
 
-class Axes(NamedTuple):
+class StoredPCA(NamedTuple):
     genes: Array
     loadings: Array
     center: Array
-    clip: float
+    record: dict[str, Any]
 
 
-def load_axes(reference: AnnData, fit_id: str) -> Axes:
-    again = "Run `scp.pp.pca` on the reference."
-    if "pca" not in reference.uns or "PCs" not in reference.varm:
+def load_pca(reference: AnnData, settings: dict[str, Any]) -> StoredPCA:
+    """What new cells need of a reference's PCA."""
+    again, record = "Run `scp.pp.pca` on the reference.", read_record(reference, "pca")
+    stored = [key for key in DEFAULT_KEYS.values() if key in reference.varm]
+    if not record or not stored:
         raise ValueError(f"The reference has no PCA. {again}")
-    record, loadings = (
-        read_record(reference.uns["pca"]),
-        np.asarray(in_memory(reference.varm["PCs"])),
-    )
-    ours = "fit_id" in record and {"pca_center", "pca_check"} <= set(keys(reference, "var"))
-    if not ours or not np.allclose(
-        loadings_checksum(loadings), read(reference, Place("var", "pca_check")), atol=1e-6
-    ):
+    matching = []
+    if "fit_id" in record and {"pca_center", "pca_check"} <= set(keys(reference, "var")):
+        expected = read(reference, Place("var", "pca_check"))
+        candidates = (np.asarray(in_memory(reference.varm[key])) for key in stored)
+        matching = [each for each in candidates if np.allclose(checksum(each), expected, atol=1e-6)]
+    if not matching:
         raise ValueError(
             f"The reference's PCs were overwritten, or made by something else. {again}"
         )
-    if record["fit_id"] != fit_id:
+    if record["fit_id"] != settings["fit_id"]:
         raise ValueError(f"The reference's PCs belong to an earlier fit than its model. {again}")
     if record["regress_out"]:
         raise ValueError(
             "The reference's PCA used `regress_out`, which new cells cannot follow. "
-            "Run `scp.pp.pca` on the reference without it."
+            "Run `scp.pp.pca(reference, regress_out=None)`."
         )
     center = read(reference, Place("var", "pca_center")).to_numpy()
     genes = np.flatnonzero(~np.isnan(center))
     if len(genes) != record["n_genes"]:
         raise ValueError(f"Genes that its PCA used have been dropped from the reference. {again}")
-    return Axes(genes, loadings[genes], center[genes], float(record["clip"]))
+    if settings["size_factors"] == SELECTED_GENES:  # Format 1 kept these depths in the model.
+        record["depth_scale"] = 1.0
+    return StoredPCA(genes, matching[0][genes], center[genes], record)

@@ -1,84 +1,219 @@
 """From the arguments of a fit to a fitted model. Nothing here writes."""
 
-import warnings
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
 from .._blocks.counts import Counts
-from .._blocks.resources import count_threads, require_memory, serial_blas
+from .._blocks.resources import require_memory, serial_blas
 from .._kernels.compilation import Array
 from .._models import METHODS, FitData, default_clip
-from .._models.model import Regression, Status
-from .arguments import Labels, read_matrix, resolve_size_factors
-from .schema import ModelRecord
+from .._models.messages import warn
+from .._models.model import Status
+from .._models.regression import Regression
+from . import arguments
+from .arguments import Labels
+from .designs import read_design
+from .entries import column_names
+from .genes import expression_features
+from .places import Place
+from .reuse import LoadedModel
+from .schema import GENE_EXPRESSION_TOTAL, ModelRecord
 
 
-def open_counts(adata: AnnData, use: Any, allow_fractional: bool, n_jobs: int | None) -> Counts:
-    matrix, columns = read_matrix(adata, use)
-    return Counts.of(
-        matrix, count_threads(n_jobs), allow_fractional=allow_fractional, columns=columns
+@dataclass(frozen=True)
+class FitSettings:
+    """The checked arguments of `fit_nb`."""
+
+    method: str
+    call: str  # as text, for the advice to fit again
+    split: Labels
+    size_factors: Array | None = None
+    size_source: str = ""
+    options: dict[str, Any] = field(default_factory=dict)  # those of the method that were given
+    clip: float | None = None
+    floor: float | None = None
+
+
+def _read_options(adata: AnnData, method: str, given: dict[str, Any]) -> dict[str, Any]:
+    allowed = METHODS[arguments.choice(method, "method", METHODS)].options
+    options = {name: value for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        if name not in allowed:
+            takers = " or ".join(repr(key) for key, each in METHODS.items() if name in each.options)
+            raise ValueError(
+                f"method={method!r} does not use `{name}`; {takers} does. "
+                f"The options of {method!r} are: {', '.join(allowed) or 'none'}."
+            )
+        if allowed[name]:
+            arguments.choice(value, name, allowed[name])
+    if {"phi", "theta"} & set(options):
+        if "dispersion" in options:
+            raise ValueError("`dispersion` estimates what `phi` or `theta` gives. Pass only one.")
+        kind, value = arguments.one_dispersion(options.get("phi"), options.pop("theta", None))
+        options["phi"] = arguments.gene_dispersions(adata, kind, value)
+    if "design" in options:
+        options["design"] = read_design(adata, options["design"])
+    if "amplification" in options:
+        options["amplification"] = arguments.read_amplification(options["amplification"])
+    return options
+
+
+def read_fit_settings(
+    adata: AnnData,
+    method: str,
+    call: str,
+    *,
+    size_factors: Any,
+    clip: Any = None,
+    variance_floor: Any = None,
+    split: Labels,
+    **options: Any,
+) -> FitSettings:
+    options = _read_options(adata, method, options)
+    if variance_floor is not None:
+        variance_floor = arguments.number(variance_floor, "variance_floor", 0, np.inf, "[)")
+    sizes = arguments.read_size_factors(adata, size_factors)
+    return FitSettings(
+        method, call, split, *sizes, options, arguments.read_clip(clip), variance_floor
     )
 
 
-def prepare_fit(
-    adata: AnnData, counts: Counts, method: str, labels: Labels, size: Array | None
-) -> FitData:
-    """Read the counts once. `size` is None for cell totals."""
+def depth_features(adata: AnnData, counts: Counts) -> Array:
+    """Marks the columns of the count matrix that count towards depth."""
+    is_gene = np.ones(counts.matrix.shape[1], bool)
+    if counts.matrix.place == "raw":
+        is_gene &= expression_features(adata.raw)
+    is_gene[counts.columns] &= expression_features(adata)
+    return is_gene
+
+
+def prepare_fit(adata: AnnData, counts: Counts, settings: FitSettings) -> FitData:
+    """Read and check the counts once."""
+    method, split = METHODS[settings.method], settings.split
     require_memory(
-        len(labels.names) * adata.n_vars * METHODS[method].bytes_per_gene,
-        f"Fitting {len(labels.names):,} separate models",
-        f"Check that {labels.source} labels samples, not cells.",
+        len(split.names) * adata.n_vars * method.bytes_per_gene,
+        f"Fitting {len(split.names):,} separate models",
+        f"Check that {split.source} labels samples, not cells.",
     )
-    survey = METHODS[method].summarise(counts, labels.codes)
-    if not survey.gene_totals.any():
+    summary = method.summarise(counts, split.codes)
+    if not summary.gene_totals.any():
         raise ValueError(
             f"All the counts in {counts.matrix.place} are zero, so there is nothing to fit."
         )
     return FitData(
-        counts=counts,
-        summary=survey,
-        size_factors=resolve_size_factors(adata, size, survey.cell_totals),
-        split=labels.codes,
-        split_names=labels.names,
+        counts=counts.without_checks(),
+        summary=summary,
+        size_factors=arguments.resolve_size_factors(
+            adata, settings.size_factors, summary.cell_totals
+        ),
+        split=split.codes,
+        split_names=split.names,
         gene_names=adata.var_names,
     )
 
 
 @serial_blas()
-def fit_model(
-    data: FitData, method: str, clip: float | Array | None, floor: Any = None, **options: Any
-) -> Regression:
-    model = METHODS[method].fit(
-        data, **{k: v for k, v in options.items() if v is not None and k in METHODS[method].options}
-    )
-    if floor is not None:
-        model = replace(model, floor=np.full(model.n_splits, floor))
+def fit_model(data: FitData, settings: FitSettings) -> Regression:
+    method = METHODS[settings.method]
+    model = method.fit(data, **settings.options)
     if n_failed := np.count_nonzero((model.status == Status.not_converged).any(axis=0)):
-        warnings.warn(
+        warn(
             f"The fit of {n_failed:,} gene(s) did not converge. They keep their last estimates, "
-            "and have 'not_converged' in `var['nb_status']`.",
-            stacklevel=5,
+            "and have 'not_converged' in `var['nb_status']`."
         )
-    if clip is None and METHODS[method].clips:
-        clip = default_clip(model.cells_per_split.sum())
-    return model.clipped_at(clip)
+    if settings.floor is not None:
+        model = replace(model, floor=np.full(model.n_splits, settings.floor))
+    return model.clipped_at(
+        settings.clip or (default_clip(model.n_cells) if method.clips else None)
+    )
 
 
-def describe_fit(data: FitData, model: Regression, method: str, **settings: Any) -> ModelRecord:
-    counts, survey = data.counts, data.summary
-    settings = {
-        "method": method,
+def describe_fit(
+    adata: AnnData, data: FitData, model: Regression, settings: FitSettings, **notes: Any
+) -> ModelRecord:
+    counts, summary, options = data.counts, data.summary, settings.options
+    # Projection needs the genes behind depth even after they have been dropped.
+    is_depth = depth_features(adata, counts)
+    column_totals = np.bincount(counts.columns, summary.gene_totals.sum(axis=0))
+    if len(counts.columns) < len(is_depth):
+        column_totals = counts.run()["gene totals"][0]
+    dispersion = options.get("dispersion", METHODS[settings.method].dispersion)
+    record = {
+        "method": settings.method,
+        "call": settings.call,
         "use": counts.matrix.place,
         "allow_fractional": counts.allows_fractional,
+        "size_factors": settings.size_source,
+        "split_by": settings.split.source,
         "splits": data.split_names,
+        "design": "~ 1",
         "depth_model": "offset" if model.slope is None else "regression",
-        "dispersion": METHODS[method].dispersion,
-        "floor_given": False,
-        **settings,
+        "dispersion": "given" if "phi" in options else dispersion,
+        "floor_given": settings.floor is not None,
+        "n_columns": counts.matrix.shape[1],
+        "depth_genes": column_names(adata, counts)[is_depth].to_numpy(str),
+        "depth_totals": column_totals[is_depth],
     }
-    return ModelRecord(
-        model, settings, survey.cell_totals, survey.gene_totals.sum(axis=0), counts.matrix.shape[1]
+    entries = {
+        Place("obs", "nb_total"): summary.cell_totals,
+        Place("var", "nb_total"): summary.gene_totals.sum(axis=0),
+        Place("var", "nb_column"): np.where(is_depth, np.cumsum(is_depth) - 1, -1)[counts.columns],
+    }
+    return ModelRecord(model, record | notes, entries)
+
+
+def fit(adata: AnnData, counts: Counts, settings: FitSettings) -> tuple[LoadedModel, ModelRecord]:
+    """The first step of every analysis."""
+    if settings.size_factors is None and not (is_depth := depth_features(adata, counts)).all():
+        counts = counts.cached()
+        depths = counts.depths(np.flatnonzero(is_depth))[0]
+        settings = replace(settings, size_factors=depths, size_source=GENE_EXPRESSION_TOTAL)
+        counts = counts.ignoring(depths == 0)
+    data, notes = prepare_fit(adata, counts, settings), {}
+    if (pending := settings.options.get("design")) is not None:
+        notes["design"], design = pending.text, pending.build(data.size_factors > 0)
+        settings = replace(settings, options=settings.options | {"design": design})
+    model = fit_model(data, settings)
+    record = describe_fit(adata, data, model, settings, **notes)
+    return LoadedModel(data.counts, model, record.record), record
+
+
+def fit_by_batch(
+    adata: AnnData, fitted: LoadedModel, batch: Labels, left_out: Array
+) -> LoadedModel:
+    """A temporary model like the stored one, in each batch that is not marked as `left_out`."""
+    counts, model, stored = fitted
+    if stored["method"] not in METHODS:
+        raise ValueError(
+            "`batch` needs a fit in each batch, which supplied means cannot give. "
+            "Run `scp.pp.fit_nb`."
+        )
+    if np.array_equal(model.split, batch.codes) and adata.n_obs == stored["n_obs"]:
+        return fitted
+    is_given = stored["dispersion"] == "given"
+    options = {
+        "design": model.design,
+        "amplification": model.amplification,
+        "depth_model": stored["depth_model"],
+        **({"phi": model.phi[0]} if is_given else {"dispersion": stored["dispersion"]}),
+    }
+    settings = FitSettings(
+        stored["method"],
+        stored["call"],
+        batch,
+        options={k: v for k, v in options.items() if k in METHODS[stored["method"]].options},
+        clip=model.clip.max(),
+        floor=model.floor[0] if stored["floor_given"] else None,
     )
+    size_factors = np.where(left_out[batch.codes], 0, model.size_factors)
+    if left_out.any() and counts.verify is not None:
+        counts.run()  # The totals are those of all cells.
+        counts = counts.without_checks()
+    data = prepare_fit(
+        adata, counts.ignoring(size_factors == 0) if left_out.any() else counts, settings
+    )
+    model = fit_model(replace(data, size_factors=size_factors), settings)
+    return LoadedModel(counts.without_checks(), model, stored)

@@ -8,9 +8,10 @@ from scipy import sparse
 
 from .._models.design import Design
 from .._models.model import Status
-from . import places
 from .arguments import read_labels
-from .fitting import describe_fit, open_counts, prepare_fit
+from .entries import open_counts
+from .fitting import FitSettings, describe_fit, prepare_fit
+from .writing import MODEL, write
 
 
 def store_regression(
@@ -28,7 +29,9 @@ def store_regression(
     `coefficients` is design columns × genes. It and `phi` are finite, and 0 for all-zero genes.
     """
     counts = open_counts(adata, "X", allow_fractional=False, n_jobs=None)
-    data = prepare_fit(adata, counts, "analytic", read_labels(adata, None, ""), size_factors)
+    no_split = read_labels(adata, None, "")
+    settings = FitSettings("analytic", "scp.pp.fit_nb", no_split, size_factors, "obs.size_factors")
+    data = prepare_fit(adata, counts, settings)
     all_zero = data.summary.gene_totals[0] == 0
     model = data.model(
         design=design,
@@ -39,7 +42,6 @@ def store_regression(
     )
     saturated = Status.saturated * (model.df_by_split == 0)
     model = replace(model, status=np.maximum(model.status, saturated).astype(np.int8))
-    fit = describe_fit(
-        data, model, "glm", dispersion="gene", size_factors="obs.size_factors", design=formula
-    )
-    places.write(adata, replace(fit, settings={**fit.settings, "method": method}).changes())
+    notes = {"method": method, "dispersion": "gene", "design": formula}
+    record = describe_fit(adata, data, model, settings, **notes)
+    write(adata, {MODEL: record.changes(adata)})

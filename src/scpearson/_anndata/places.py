@@ -1,6 +1,6 @@
-"""Places in an AnnData: how they are spelt, read and written."""
+"""Places in an AnnData: how they are spelt and read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -8,7 +8,6 @@ import pandas as pd
 from anndata import AnnData
 
 _CONTAINERS = "layers", "obs", "var", "obsm", "varm"
-_RESERVED = "nb", "hvg", "pca", "lm", "projection"
 
 
 class Place(NamedTuple):
@@ -18,6 +17,11 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return f"{self.container}.{self.key}" if self.key else self.container
 
+    @classmethod
+    def of(cls, text: str) -> "Place":
+        container, _, key = str(text).partition(".")
+        return cls(container, key)
+
 
 def is_place(value: Any) -> bool:
     return isinstance(value, str) or type(value).__module__.startswith("anndata.acc")
@@ -26,6 +30,12 @@ def is_place(value: Any) -> bool:
 def _from_accessor(accessor: Any) -> Place:
     from anndata import acc
 
+    inner = getattr(accessor, "acc", accessor)
+    if any(getattr(inner, name, None) is not None for name in ("scope", "frame_acc")):
+        raise ValueError(
+            f"{accessor!r} points into another object within this AnnData. Pass that object "
+            "itself, or copy the values to a layer, obs or var."
+        )
     if isinstance(accessor, acc.AdRef):
         if isinstance(accessor.acc, acc.MetaAcc) and isinstance(accessor.idx, str):
             return Place(accessor.acc.dim, accessor.idx)
@@ -66,6 +76,10 @@ def annotations(adata: AnnData, axis: str) -> pd.DataFrame:
 def keys(adata: AnnData, container: str) -> list[Any]:
     holder = getattr(adata, container)
     return [key for key in getattr(holder, "columns", holder) if key is not None]
+
+
+def exists(adata: AnnData, place: Place) -> bool:
+    return place.key in keys(adata, place.container)
 
 
 def suggest(name: str, choices: Iterable[Any]) -> str:
@@ -117,55 +131,7 @@ def in_memory(value: Any) -> Any:
     return value.to_memory() if hasattr(value, "to_memory") else value
 
 
-def destination(
-    adata: AnnData, out: Any, argument: str, containers: tuple[str, ...], own: str = ""
-) -> Place:
-    """Where to write. `own` is the reserved name that the caller may use."""
-    require_writable(adata)
-    place = parse(out, argument, containers)
-    if not place.key or "/" in place.key:
-        raise ValueError(f"`{argument}` needs a name without '/', which files cannot store.")
-    if place.key != own and (place.key in _RESERVED or place.key.startswith("nb_")):
-        raise ValueError(
-            f"`{argument}`: scpearson uses the name {place.key!r} itself. Choose another."
-        )
-    protect(place, argument, [adata.uns.get("nb", {}).get("use")])
-    return place
-
-
-def protect(target: Place, argument: str, inputs: Iterable[Any]) -> None:
-    if str(target) in map(str, inputs):
-        raise ValueError(
-            f"`{argument}` would overwrite the input in {target}. Choose another name."
-        )
-
-
-def require_writable(adata: AnnData) -> None:
-    if adata.is_view and adata.isbacked:
-        raise ValueError(
-            "A slice of a backed AnnData cannot hold results. Load the slice with `.to_memory()`, "
-            "or open the file with `anndata.experimental.read_lazy` and slice that."
-        )
-
-
-def write(adata: AnnData, changes: dict[Place, Any]) -> None:
-    """Apply all the changes of one call, once nothing can fail any more. None removes a key."""
-    if adata.is_view:  # Setting a whole attribute makes it a copy, and spares its parent.
-        adata.obs = annotations(adata, "obs").copy()
-    for axis in ("obs", "var"):
-        if not isinstance(getattr(adata, axis), pd.DataFrame):
-            setattr(adata, axis, annotations(adata, axis))
-    for (container, key), value in changes.items():
-        holder = getattr(adata, container)
-        if value is not None:
-            holder[key] = value
-        elif key in holder:
-            del holder[key]
-
-
-def columns(table: pd.DataFrame, prefix: str = "") -> dict[Place, Any]:
-    """The changes that put a per-gene table into var."""
-    return {
-        Place("var", f"{prefix}{name}"): column.to_numpy(copy=True)
-        for name, column in table.items()
-    }
+def read_record(adata: AnnData, key: str) -> dict[str, Any]:
+    """A dict from `.uns` with its arrays in memory, or an empty one."""
+    record = adata.uns.get(key)
+    return {k: in_memory(v) for k, v in record.items()} if isinstance(record, Mapping) else {}

@@ -1,4 +1,4 @@
-"""The stored model: where each piece goes, and how it comes back."""
+"""The stored model: where each array goes, and how it comes back."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,22 +12,17 @@ from scipy import sparse
 
 from .._kernels.compilation import Array
 from .._models.design import Design
-from .._models.model import Model, Regression, Status
-from .._models.supplied import Supplied
+from .._models.model import Model, Status
+from .._models.regression import Regression
 from .._version import __version__
-from .places import Place, in_memory, keys, read
+from .places import Place, exists, in_memory, keys, read, read_record
+from .writing import Changes, without_earlier
 
-FORMAT_VERSION = 1
-SELECTED_GENES = "selected genes"  # as the source of size factors: the total of those alone
-REFIT = "Fit again with `scp.pp.fit_nb`."
-_PIECES = {
-    "obs": ("fit_id", "total", "size_factor", "split"),
-    "var": ("fit_id", "total", "status", "phi", "phi_raw", "slope", "mean"),
-    "obsm": ("design", "levels"),
-    "varm": ("status", "phi", "phi_raw", "slope", "coefficients", "absent"),
-    "layers": ("mean", "dispersion"),
-}
+FORMAT_VERSION = 2
+# As sources of size factors: a cell's total over some of its features, or that of its means.
+GENE_EXPRESSION_TOTAL, SELECTED_GENES, MEAN_TOTAL = "gene expression", "selected genes", "means"
 _STATUS_NAMES = [status.name for status in Status]
+_VECTORS, _MATRICES = ("phi", "phi_raw", "slope"), ("coefficients", "absent")
 _DEFAULT_SETTINGS = {
     "size_factors": "",
     "split_by": "",
@@ -43,45 +38,80 @@ def collapsed(values: Array) -> Any:
     return float(values[0]) if (values == values[0]).all() else values.copy()
 
 
+def checksum(rows: Any) -> Array:
+    """A number for each row, which stays with its cell or gene and shows if the row was edited."""
+    return rows @ np.sqrt(np.arange(2, rows.shape[1] + 2))
+
+
+def _checksums(model: Model) -> dict[str, Array]:
+    arrays = model.stored_arrays()
+    designs = [] if model.design is None else [model.design.matrix]
+    designs += [arrays["levels"]] if "levels" in arrays else []
+    by_cell = checksum(np.column_stack([np.log(model.size_factors + 1e-300), model.split]))
+    by_cell += sum(checksum(design.arcsinh()) for design in designs)
+    per_gene = [model.phi, model.status, *(arrays[n] for n in ("slope", *_MATRICES) if n in arrays)]
+    by_gene = np.vstack([each.reshape(-1, model.n_genes) for each in per_gene]).T
+    by_gene, shared = (
+        checksum(np.arcsinh(np.nan_to_num(each, nan=-1, posinf=-2, neginf=-1e9)))
+        for each in (by_gene, model.residual_settings.reshape(1, -1))
+    )
+    return {"obs": by_cell, "var": by_gene + shared}
+
+
 @dataclass(frozen=True)
 class ModelRecord:
     """A model on its way into an AnnData."""
 
     model: Model
-    settings: dict[str, Any]  # at least "method" and "use"
-    cell_totals: Array
-    gene_totals: Array
-    n_columns: int  # of the matrix that the cell totals were taken from
-    extras: dict[Place, Any] = field(default_factory=dict)
+    settings: dict[str, Any]  # at least "method", "use", "call" and "n_columns"
+    entries: Changes  # further `nb_*` entries that it needs, among them the totals of the counts
+    inputs: Changes = field(default_factory=dict)  # supplied values that had no place of their own
+
+    @cached_property
+    def _arrays(self) -> Changes:
+        model, is_split = self.model, bool(self.settings.get("split_by"))
+        own = {"phi": model.phi, **model.stored_arrays()}
+        arrays: dict[tuple[str, str], Any] = {
+            ("obs", "size_factor"): model.size_factors,
+            ("var", "status"): pd.Categorical.from_codes(_overall(model.status), _STATUS_NAMES),
+            **{(axis, "checksum"): values for axis, values in _checksums(model).items()},
+        }
+        if is_split:
+            arrays["obs", "split"], arrays["varm", "status"] = model.split, model.status.T
+        if model.design is not None:
+            arrays["obsm", "design"] = sparse.csr_matrix(model.design.matrix)
+        for name, values in own.items():
+            if name == "levels":
+                arrays["obsm", name] = sparse.csr_matrix(values)
+            elif name in _VECTORS and not is_split:
+                arrays["var", name] = values[0]
+            else:
+                arrays["varm", name] = values.reshape(-1, model.n_genes).T
+        return {Place(c, f"nb_{name}"): values for (c, name), values in arrays.items()}
 
     @cached_property
     def id(self) -> str:
         """Made from the content, so that the same fit writes the same file."""
-        model = self.model
         digest = blake2b(self.settings["method"].encode(), digest_size=8)
-        per_gene = getattr(model, "coefficients", self.gene_totals)
-        for array in (
-            model.size_factors,
-            model.split,
-            model.phi,
-            model.floor,
-            model.clip,
-            per_gene,
-        ):
-            digest.update(np.ascontiguousarray(array).data)
+        for place, values in (self._arrays | self.entries).items():
+            if place.key.endswith(("checksum", "total")):
+                digest.update(np.ascontiguousarray(values).data)
         return digest.hexdigest()
 
-    @property
+    @cached_property
     def record(self) -> dict[str, Any]:
         model = self.model
+        ids = Place("obs", "nb_fit_id"), Place("var", "nb_fit_id")
         record = {
             **_DEFAULT_SETTINGS,
             **self.settings,
             "fit_id": self.id,
             "n_obs": len(model.size_factors),
-            "n_columns": self.n_columns,
+            "total": float(self.entries[Place("obs", "nb_total")].sum()),
             "clip": collapsed(model.clip),
             "variance_floor": collapsed(model.floor),
+            "amplification": model.amplification,
+            "pieces": sorted(map(str, [*ids, *self._arrays, *self.entries])),
             "format_version": FORMAT_VERSION,
             "version": __version__,
         }
@@ -91,40 +121,16 @@ class ModelRecord:
             record["design_columns"] = list(model.design.columns)
         return record
 
-    def _pieces(self) -> dict[tuple[str, str], Any]:
-        model, is_split = self.model, bool(self.settings.get("split_by"))
-        pieces: dict[tuple[str, str], Any] = {
-            (axis, "fit_id"): pd.Categorical.from_codes(np.zeros(length, np.int8), [self.id])
-            for axis, length in (("obs", len(model.size_factors)), ("var", model.n_genes))
+    def changes(self, adata: AnnData) -> Changes:
+        """They replace whatever an earlier fit left, but for what this one reads."""
+        ids = {
+            Place(axis, "nb_fit_id"): pd.Categorical.from_codes(np.zeros(n, np.int8), [self.id])
+            for axis, n in zip(("obs", "var"), adata.shape, strict=True)
         }
-        pieces["obs", "total"], pieces["var", "total"] = self.cell_totals, self.gene_totals
-        pieces["obs", "size_factor"] = model.size_factors
-        pieces["var", "status"] = pd.Categorical.from_codes(_overall(model.status), _STATUS_NAMES)
-        if is_split:
-            pieces["obs", "split"], pieces["varm", "status"] = model.split, model.status.T
-        for name in ("phi", "phi_raw", "slope"):
-            if (values := getattr(model, name, None)) is not None:
-                pieces["varm" if is_split else "var", name] = values.T if is_split else values[0]
-        for name in ("coefficients", "absent"):
-            if (values := getattr(model, name, None)) is not None:
-                pieces["varm", name] = values.reshape(-1, model.n_genes).T
-        if model.design is not None:
-            pieces["obsm", "design"] = sparse.csr_matrix(model.design.matrix)
-        if (levels := getattr(model, "levels", None)) is not None:
-            pieces["obsm", "levels"] = sparse.csr_matrix(levels)
-        return pieces
-
-    def changes(self) -> dict[Place, Any]:
-        """Replace whatever an earlier fit left."""
-        pieces = {
-            Place(container, f"nb_{name}"): value
-            for (container, name), value in self._pieces().items()
-        }
-        earlier = {
-            Place(each, f"nb_{name}"): None for each, names in _PIECES.items() for name in names
-        }
-        record = {**self.record, "pieces": sorted(map(str, pieces))}
-        return {**earlier, **pieces, **self.extras, Place("uns", "nb"): record}
+        in_use = [self.settings.get(key) for key in ("use", "mean", "entry_dispersion")]
+        earlier = {p: None for p in without_earlier(adata, "model") if str(p) not in in_use}
+        own = ids | self.entries | self._arrays | self.inputs
+        return earlier | own | {Place("uns", "nb"): self.record}
 
 
 def _overall(status: Array) -> Array:
@@ -134,9 +140,21 @@ def _overall(status: Array) -> Array:
     return np.where(lacking.all(axis=0), Status.all_zero, worst)
 
 
-def read_record(value: Any) -> dict[str, Any]:
-    """A dict from `.uns`, with its arrays in memory."""
-    return {key: in_memory(item) for key, item in value.items()}
+def _from_format_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """It has no checksums or grand total, and its recipes stored the model of their PCA."""
+    call = f"fit_nb(adata, method={settings['method']!r}"
+    if "flavor" in settings:
+        call = f"recipe(adata, flavor={settings['flavor']!r}"
+    elif settings["method"] in ("supplied", "pydeseq2"):
+        call = "fit_nb(adata"
+    sources = {"size_factors": MEAN_TOTAL} if settings["method"] == "supplied" else {}
+    return (
+        settings | sources | {"amplification": 1.0, "total": np.inf, "call": f"scp.pp.{call}, ...)"}
+    )
+
+
+def refit_advice(settings: dict[str, Any]) -> str:
+    return f"Fit again with `{settings.get('call', 'scp.pp.fit_nb')}`."
 
 
 def load_settings(adata: AnnData) -> dict[str, Any]:
@@ -145,83 +163,88 @@ def load_settings(adata: AnnData) -> dict[str, Any]:
     for axis in ("obs", "var"):
         if "nb_fit_id" in keys(adata, axis):
             ids.update(read(adata, Place(axis, "nb_fit_id")).astype("category").unique())
-    if len(ids) > 1:
-        raise ValueError(
-            "The cells or genes of this AnnData come from different fits, as after a `concat`. "
-            f"{REFIT} Its `split_by` gives each sample a model of its own."
-        )
-    if "nb" not in adata.uns:
-        lost = "`uns['nb']` is gone, as after a `concat`, so the model is incomplete."
-        raise ValueError(
-            f"{lost} {REFIT}" if ids else "There is no fitted model. Run `scp.pp.fit_nb` first."
-        )
-    settings = read_record(adata.uns["nb"])
+    settings = read_record(adata, "nb")
     if settings.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(
             f"This model was stored by scpearson {settings['version']}. Upgrade to open it."
         )
-    missing = [
-        piece
-        for piece in settings.get("pieces", ["uns.nb"])
-        if piece == "uns.nb" or piece.split(".")[1] not in keys(adata, piece.split(".")[0])
-    ]
-    if missing:
-        raise ValueError(f"The stored model is incomplete: it lacks {', '.join(missing)}. {REFIT}")
+    settings = _from_format_1(settings) if settings.get("format_version") == 1 else settings
+    refit = refit_advice(settings)
+    if len(ids) > 1:
+        raise ValueError(
+            "The cells or genes of this AnnData come from different fits, as after a `concat`. "
+            f"{refit} The `split_by` of `fit_nb` gives each sample a model of its own."
+        )
+    if not {"pieces", "fit_id"} <= set(settings):
+        raise ValueError(
+            f"`uns['nb']` is gone, as after a `concat`, so the model is incomplete. {refit}"
+            if ids
+            else "There is no fitted model. Run `scp.pp.recipe` or `scp.pp.fit_nb` first."
+        )
+    if missing := [each for each in settings["pieces"] if not exists(adata, Place.of(each))]:
+        raise ValueError(f"The stored model is incomplete: it lacks {', '.join(missing)}. {refit}")
     if ids != {settings["fit_id"]} or adata.n_obs > settings["n_obs"]:
         raise ValueError(
-            f"This AnnData has cells that its model was not fitted to, as after a `concat`. {REFIT}"
+            f"This AnnData has cells that its model was not fitted to, as after a `concat`. {refit}"
         )
     return settings
 
 
-def load_model(adata: AnnData, settings: dict[str, Any]) -> Model:
-    stored = set(settings["pieces"])
+def read_entry(adata: AnnData, settings: dict[str, Any], container: str, name: str) -> Any:
+    """One `nb_*` entry of the model, or None if it has no such entry."""
+    place = Place(container, f"nb_{name}")
+    return in_memory(read(adata, place)) if str(place) in settings["pieces"] else None
+
+
+def load_fields(adata: AnnData, settings: dict[str, Any]) -> dict[str, Any]:
+    """The stored fields of a `Model`, by name."""
     n_splits = max(len(settings["splits"]), 1)
-
-    def piece(container: str, name: str) -> Any:
-        place = Place(container, f"nb_{name}")
-        return in_memory(read(adata, place)) if str(place) in stored else None
-
-    def per_gene(name: str) -> Any:
-        values = piece("varm", name)
-        values = piece("var", name) if values is None else values
-        return None if values is None else np.asarray(values).T.reshape(-1, adata.n_vars).copy()
-
-    def per_column(name: str) -> Any:
-        values = per_gene(name)
-        return None if values is None else values.reshape(n_splits, -1, adata.n_vars)
-
-    if settings["split_by"]:
-        split, status = np.array(piece("obs", "split"), np.int32), per_gene("status")
-    else:
-        labels = piece("var", "status").astype("category").cat.set_categories(_STATUS_NAMES)
-        split, status = np.zeros(adata.n_obs, np.int32), labels.cat.codes.to_numpy()[None]
-    design, levels = piece("obsm", "design"), piece("obsm", "levels")
-    shared = {
-        "size_factors": np.array(piece("obs", "size_factor"), np.float64),
-        "split": split,
-        "phi": per_gene("phi"),
-        "status": status,
+    fields: dict[str, Any] = {}
+    for name in ("status", *_VECTORS, *_MATRICES):
+        if (values := read_entry(adata, settings, "varm", name)) is None:
+            values = read_entry(adata, settings, "var", name)
+        if name == "status" and not settings["split_by"]:
+            values = values.astype("category").cat.set_categories(_STATUS_NAMES).cat.codes
+        if values is not None:
+            shape = (n_splits, -1) if name in _MATRICES else (-1,)
+            fields[name] = np.asarray(values).T.reshape(*shape, adata.n_vars).copy()
+    if (levels := read_entry(adata, settings, "obsm", "levels")) is not None:
+        fields["levels"] = sparse.csr_array(levels)
+        fields["levels"].check_format(full_check=True)
+    design, split = (
+        read_entry(adata, settings, *at) for at in (("obsm", "design"), ("obs", "split"))
+    )
+    return fields | {
+        "size_factors": np.array(read_entry(adata, settings, "obs", "size_factor"), np.float64),
+        "split": np.zeros(adata.n_obs, np.int32) if split is None else np.array(split, np.int32),
         "floor": np.full(n_splits, settings["variance_floor"], float),
         "clip": np.full(n_splits, settings["clip"], float),
+        "amplification": float(settings["amplification"]),
         "design": None if design is None else Design.of(design, settings["design_columns"]),
         "rank": int(settings["rank"]) if "rank" in settings else None,
     }
-    if settings["method"] == "supplied":
-        kind = "phi" if "phi" in settings else "theta"
-        places = {"mean_place": settings["mean"], "dispersion_place": settings[kind]}
-        return Supplied(**shared, **places, genes=np.arange(adata.n_vars), kind=kind)
-    if levels is not None:
-        levels = sparse.csr_array(levels)
-        levels.check_format(full_check=True)
-    model = Regression(
-        **shared,
-        coefficients=per_column("coefficients"),
-        slope=per_gene("slope"),
-        levels=levels,
-        absent=per_column("absent"),
-        phi_raw=per_gene("phi_raw"),
+
+
+def _edited(settings: dict[str, Any], where: str) -> ValueError:
+    return ValueError(
+        f"The `nb_*` entries of the stored model have been changed{where}. "
+        f"{refit_advice(settings)} To use values of your own, pass them to the fit as "
+        "`size_factors`, `phi` or `clip`."
     )
+
+
+def require_unedited(adata: AnnData, settings: dict[str, Any], model: Model) -> None:
+    with np.errstate(invalid="ignore"):
+        checksums = _checksums(model)
+    for axis, found in checksums.items():
+        stored = read_entry(adata, settings, axis, "checksum")
+        if stored is not None and not (same := np.isclose(found, stored, 1e-12, 1e-9)).all():
+            raise _edited(settings, f", first for {stored.index[same.argmin()]!r} in {axis}")
+
+
+def load_regression(adata: AnnData, settings: dict[str, Any]) -> Regression:
+    model = Regression(**load_fields(adata, settings))
     if not model.is_consistent:
-        raise ValueError(f"The `nb_*` entries of the stored model have been changed. {REFIT}")
+        raise _edited(settings, "")
+    require_unedited(adata, settings, model)
     return model

@@ -1,40 +1,28 @@
-"""From supplied means and dispersions to a model."""
+"""From supplied means and dispersions to a model. Nothing here writes."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._blocks.summary import Summary
+from .._blocks.counts import Counts
 from .._kernels.compilation import Array
 from .._models.model import Status
-from .._models.supplied import Supplied
+from .._models.supplied import Supplied, inspect_parameters
 from . import arguments
-from .arguments import Entries
-from .designs import PendingDesign, read_design
-from .fitting import open_counts
+from .designs import read_design
+from .entries import Entries, read_entries
 from .places import Place, is_place
 from .reuse import LoadedModel, mean_matrix
-from .schema import ModelRecord
+from .schema import MEAN_TOTAL, ModelRecord
+from .writing import Changes
 
 
-@dataclass(frozen=True)
-class Supply:
-    fitted: LoadedModel
-    design: PendingDesign | None
-    extras: dict[Place, Any]  # what must be stored because it was not given as a place
-    sources: dict[str, str]  # where the caller had the parameters
-
-    def as_fit(self, found: Supplied, genes: Array, summary: Summary) -> ModelRecord:
-        """The model of all genes, given what a pass has `found` out about some."""
-        counts, model, settings = self.fitted
-        status = np.full(model.status.shape, Status.not_fitted, np.int8)
-        status[:, genes] = found.status
-        model = replace(model, size_factors=found.size_factors, design=found.design, status=status)
-        totals = summary["cell totals"], summary["gene totals"][0, counts.columns]
-        return ModelRecord(model, settings, *totals, counts.matrix.shape[1], self.extras)
+class Supply(NamedTuple):
+    fitted: LoadedModel  # whose settings say where the caller had the parameters
+    record: ModelRecord
 
 
 def _source(given: Any, found: Entries | pd.Series) -> str:
@@ -43,19 +31,30 @@ def _source(given: Any, found: Entries | pd.Series) -> str:
     return arguments.describe(given, found.place if isinstance(found, Entries) else found.name)
 
 
-def read_supply(
+def _home(found: Entries | pd.Series, name: str, inputs: Changes) -> str:
+    """Where the model will find these values. Only layers, X and var follow dropped genes."""
+    if isinstance(found, pd.Series):
+        if found.name != f"var.{name}":
+            inputs[Place("var", name)] = arguments.numbers(found)
+        return f"var.{name}"
+    if found.place is not None and found.place.container != "obsm":
+        return str(found.place)
+    inputs[Place("layers", name)] = found.value
+    return f"layers.{name}"
+
+
+def supply(
     adata: AnnData,
+    counts: Counts,
     genes: Array,
     *,
-    use: Any,
     mean: Any,
     phi: Any,
     theta: Any,
+    amplification: Any,
     design: Any,
     rank: Any,
     clip: float | None,
-    allow_fractional: bool,
-    n_jobs: int | None,
 ) -> Supply:
     kind, dispersion = arguments.one_dispersion(phi, theta)
     if (design is None) == (rank is None):
@@ -64,55 +63,56 @@ def read_supply(
             "(that of the fit) and `rank` (their number per gene; 0 if the means are known)."
         )
     pending = None if design is None else read_design(adata, design)
-    counts = open_counts(adata, "X" if use is None else use, allow_fractional, n_jobs)
-    extras: dict[Place, Any] = {}
+    rank = None if rank is None else arguments.whole_number(rank, "rank", 0)
+    amplification = arguments.read_amplification(amplification)
+    means = read_entries(adata, mean, "mean", "var", genes)
+    values = read_entries(adata, dispersion, kind, "var", genes)
+    sources = {"mean": _source(mean, means), kind: _source(dispersion, values)}
 
-    def keep(entries: Entries, name: str) -> str:
-        # Only layers and X follow the genes when those are reordered or dropped.
-        follows = entries.place is not None and entries.place.container != "obsm"
-        place = entries.place if follows else Place("layers", name)
-        if place == ("layers", name):
-            extras[place] = entries.value
-        return str(place)
-
-    means = arguments.read_entries(adata, mean, "mean", "var")
-    parameter_matrices = [mean_matrix(adata, means)]
-    if isinstance(means, Entries):
-        settings = {"mean": keep(means, "nb_mean")}
-    else:
-        settings, extras[Place("var", "nb_mean")] = (
-            {"mean": "var.nb_mean"},
-            arguments.numbers(means),
-        )
-    values = arguments.read_entries(adata, dispersion, kind, "var")
+    inputs: Changes = {}
+    settings: dict[str, Any] = sources | {"mean": _home(means, "nb_mean", inputs)}
+    matrices = [mean_matrix(adata, means)]
     if isinstance(values, Entries):
-        parameter_matrices.append(values.matrix)
-        settings[kind] = settings["entry_dispersion"] = keep(values, "nb_dispersion")
+        matrices.append(values.matrix)
+        settings[kind] = settings["entry_dispersion"] = _home(values, "nb_dispersion", inputs)
         gene_phi = np.full(adata.n_vars, np.nan)
     else:
-        settings[kind] = _source(dispersion, values)
         gene_phi = arguments.gene_dispersions(adata, kind, dispersion, genes)
+    counts = replace(counts, parameter_matrices=tuple(matrices))
+    totals, n_observed = inspect_parameters(counts, genes, kind)
+
+    status = np.full(adata.n_vars, Status.not_fitted, np.int8)
+    status[genes] = np.where(n_observed[genes] > 0, Status.ok, Status.all_zero)
     model = Supplied(
-        size_factors=np.ones(adata.n_obs),
+        size_factors=totals["mean"].cells,
         split=np.zeros(adata.n_obs, np.int32),
         phi=gene_phi[None],
-        status=np.zeros((1, adata.n_vars), np.int8),
+        status=status[None],
         floor=np.zeros(1),
         clip=np.full(1, clip or np.inf),
-        design=None,
-        rank=None if rank is None else arguments.whole_number(rank, "rank", 0),
-        genes=np.arange(adata.n_vars),
-        mean_place=parameter_matrices[0].place,
-        dispersion_place=parameter_matrices[-1].place,
+        amplification=amplification,
+        design=None if pending is None else pending.build(totals["mean"].cells > 0),
+        rank=rank,
+        n_observed=n_observed,
         kind=kind,
     )
-    described = {
+    entries = {
+        Place("obs", "nb_total"): totals["counts"].cells,
+        Place("var", "nb_total"): totals["counts"].genes[counts.columns],
+        Place("var", "nb_mean_total"): totals["mean"].genes,
+    }
+    if "phi" in totals:
+        entries[Place("obs", "nb_phi_total")], entries[Place("var", "nb_phi_total")] = totals["phi"]
+    settings |= {
         "method": "supplied",
+        "call": "scp.pp.pearson_residuals(adata, mean=...)",
         "use": counts.matrix.place,
         "allow_fractional": counts.allows_fractional,
+        "size_factors": MEAN_TOTAL,
         "design": "" if pending is None else pending.text,
-        **settings,
+        "n_columns": counts.matrix.shape[1],
+        "n_fitted_genes": len(genes),
+        **{f"{name}_total": float(t.cells.sum()) for name, t in totals.items() if name != "counts"},
     }
-    sources = {"mean": _source(mean, means), kind: _source(dispersion, values)}
-    counts = replace(counts, parameter_matrices=tuple(parameter_matrices))
-    return Supply(LoadedModel(counts, model, described), pending, extras, sources)
+    record = ModelRecord(model, settings, entries, inputs)
+    return Supply(LoadedModel(counts, model, record.record | sources), record)

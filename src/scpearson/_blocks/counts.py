@@ -1,18 +1,19 @@
-"""Counts as the statistics see them: sparse blocks of chosen genes, checked on the first pass."""
+"""Counts as the statistics see them: sparse blocks of chosen genes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .._kernels import counts as kernels
+from .._kernels import checks
 from .._kernels.compilation import Array
+from .._kernels.products import add_product
 from .._kernels.sparse import SparseRows
 from .fingerprints import add_fingerprints, guarded_rows
 from .matrices import Matrix
-from .parts import Block, as_dense, as_sparse, frozen, take
+from .parts import Block, as_dense, as_sparse, frozen, sparse_rows, take
 from .passes import EntryError, Pass, run
 from .summary import Summary
 
@@ -21,7 +22,7 @@ class CountError(EntryError):
     """The layer above knows where real counts might be, and adds that."""
 
 
-def first_entry(rows: SparseRows, marked: Array) -> tuple[int, int, float]:
+def _first_entry(rows: SparseRows, marked: Array) -> tuple[int, int, float]:
     """The row, column and value of the first of the marked entries."""
     index = int(np.searchsorted(rows.indptr, marked.argmax(), side="right")) - 1
     entries = np.arange(rows.indptr[index], rows.indptr[index + 1])
@@ -37,31 +38,41 @@ class _Reader:
     allow_fractional: bool
     advice: str
     columns: Array | None = None  # of the genes in the matrix, which may hold more
-    genes: Array | None = None  # of the genes in the parameter_matrices
+    genes: Array | None = None  # of the genes in the parameter matrices
+    ignored: Array | None = None  # marks the cells that are read as empty
 
-    def check(self, counts: SparseRows, first_row: int) -> None:
-        invalid, fractional = kernels.count_faults(counts.data)
+    def check(self, counts: SparseRows, first_row: int, summary: Summary) -> None:
+        invalid, fractional, zeros, ones = checks.classify_values(counts.data)
+        summary.sums("non-zeros and ones", (2,))[:] += len(counts.data) - zeros, ones
         if invalid:
-            sound = (counts.data >= 0) & (counts.data <= np.float32(kernels.LARGEST))
-            row, column, value = first_entry(counts, ~sound)
-            message = (
-                f"{{place}} holds {value:g} at cell {{cell}}, gene {{gene}}, but counts must lie "
-                f"between 0 and {kernels.LARGEST:g}. "
-            ) + (self.advice or "Point `use=` at raw counts, or mend the entry.")
-            raise CountError(message, self.place, first_row + row, column)
-        if fractional and not self.allow_fractional:
-            row, column, value = first_entry(counts, counts.data != np.floor(counts.data))
-            advice = self.advice or (
-                "Point `use=` at raw counts, or pass allow_fractional=True if these are estimated "
-                "counts, not normalised values."
+            marked, advice = ~checks.in_range(counts.data), "or fix the value."
+            fault = f"but counts must lie between 0 and {checks.LARGEST:g}"
+        elif fractional and not self.allow_fractional:
+            marked, fault = counts.data != np.floor(counts.data), "which is not a count"
+            advice = (
+                "or pass allow_fractional=True if these are estimated counts, not normalised "
+                "values."
             )
-            entry = f"{{place}} holds {value:.8g} at cell {{cell}}, gene {{gene}}"
-            message = f"{entry}, which is not a count. {advice}"
-            raise CountError(message, self.place, first_row + row, column)
+        else:
+            return
+        row, column, value = _first_entry(counts, marked)
+        advice = self.advice.replace("{", "{{").replace("}", "}}") or (
+            f"Point `use=` at raw counts, {advice}"
+        )
+        message = f"{{place}} holds {value:.8g} at cell {{cell}}, gene {{gene}}, {fault}. {advice}"
+        raise CountError(message, self.place, first_row + row, column)
+
+    def counts_of(self, block: Block) -> SparseRows:
+        counts = as_sparse(block.parts[0])
+        if self.ignored is None or not (ignored := self.ignored[block.rows]).any():
+            return counts
+        lengths = np.diff(counts.indptr)
+        kept, indptr = np.repeat(~ignored, lengths), np.r_[0, np.cumsum(lengths * ~ignored)]
+        return sparse_rows(indptr, counts.indices[kept], counts.data[kept], counts.n_columns)
 
     def narrow(self, counts: SparseRows, block: Block) -> Block:
-        parameter_matrices = (as_dense(take(part, self.genes)) for part in block.parts[1:])
-        return Block(block.rows, (take(counts, self.columns), *parameter_matrices))
+        parameters = (as_dense(take(part, self.genes)) for part in block.parts[1:])
+        return Block(block.rows, (take(counts, self.columns), *parameters))
 
     def summarise(
         self,
@@ -71,46 +82,44 @@ class _Reader:
         block: Block,
         summary: Summary,
     ) -> None:
-        counts = as_sparse(block.parts[0])
+        counts = self.counts_of(block)
         if totals_by is not None:
             split, n_splits = totals_by
-            self.check(counts, block.rows.start)
+            self.check(counts, block.rows.start, summary)
             gene_totals = summary.sums("gene totals", (n_splits, counts.n_columns))
             cell_totals = summary.rows("cell totals", block.rows)
-            kernels.add_totals(
-                counts, frozen(split[block.rows], np.int32), cell_totals, gene_totals
-            )
+            checks.add_totals(counts, frozen(split[block.rows], np.int32), cell_totals, gene_totals)
         if fingerprint:
-            add_fingerprints(Block(block.rows, (counts, *block.parts[1:])), summary)
+            add_fingerprints(block, summary)
         inner(self.narrow(counts, block), summary)
 
     def make(self, inner: Callable[[Block], Any], block: Block) -> Any:
-        return inner(self.narrow(as_sparse(block.parts[0]), block))
+        return inner(self.narrow(self.counts_of(block), block))
 
 
 def _nothing(block: Block, summary: Summary) -> None:
     """For a pass that only checks and totals."""
 
 
-@dataclass
-class _Audit:
-    verify: Callable[[Array, Array], None] | None
-    done: bool = False
+def _add_depths(block: Block, summary: Summary) -> None:
+    counts, depths = block.parts[0], summary.rows("depths", block.rows, (1,))
+    depths[:] = 0
+    add_product(counts, np.ones((counts.n_columns, 1)), depths)
 
 
 @dataclass(frozen=True)
 class Counts:
     """A count matrix, with any `parameter_matrices` of the same shape, such as supplied means.
 
-    The first pass over it, or over a selection from it, checks every entry, and hands the totals
-    of all its rows and columns to `verify`.
+    If there is a `verify`, each pass checks every entry, and hands it the totals of all rows and
+    columns. A step of several passes goes on `without_checks` after its first.
     """
 
     matrix: Matrix
     n_threads: int
     _reader: _Reader
     parameter_matrices: tuple[Matrix, ...] = ()
-    _audit: _Audit = field(default_factory=lambda: _Audit(None))
+    verify: Callable[[Array, Array], None] | None = None
 
     @classmethod
     def of(
@@ -120,13 +129,10 @@ class Counts:
         *,
         allow_fractional: bool,
         columns: Array | None = None,
-        parameter_matrices: tuple[Matrix, ...] = (),
-        verify: Callable[[Array, Array], None] | None = None,
         advice: str = "",
     ) -> "Counts":
         """`advice` replaces the usual way out in the errors about bad entries."""
-        reader = _Reader(matrix.place, allow_fractional, advice, columns)
-        return cls(matrix, n_threads, reader, parameter_matrices, _Audit(verify))
+        return cls(matrix, n_threads, _Reader(matrix.place, allow_fractional, advice, columns))
 
     @property
     def allows_fractional(self) -> bool:
@@ -161,24 +167,42 @@ class Counts:
         reader = replace(self._reader, columns=self.columns[genes], genes=self.genes[genes])
         return replace(self, _reader=reader)
 
+    def ignoring(self, cells: Array) -> "Counts":
+        """With the marked cells read as empty."""
+        return replace(self, _reader=replace(self._reader, ignored=cells)) if cells.any() else self
+
+    def without_checks(self) -> "Counts":
+        return replace(self, verify=None)
+
+    def cached(self) -> "Counts":
+        """For a step of several passes."""
+        return replace(self, matrix=self.matrix.cached())
+
     def run(
         self, job: Pass | None = None, *, split: Array | None = None, fingerprint: bool = False
     ) -> Summary:
-        """Run `job` on blocks of (counts, *parameter_matrices).
+        """Run `job` on blocks of (counts, *parameter matrices).
 
-        With `split` the summary has "cell totals" and, by split, "gene totals". With
-        `fingerprint` it has what `lazy` needs.
+        With `split`, or with no job, the entries are checked, and the summary has "cell totals"
+        and, by split, "gene totals". With `fingerprint` it has what `lazy` needs.
         """
-        job = job or Pass("Checking counts", _nothing)
-        if split is None and not self._audit.done:
+        if split is None and (job is None or self.verify is not None):
             split = np.zeros(self.n_cells, np.int32)
+        job = job or Pass("Checking counts", _nothing)
         totals_by = None if split is None else (split, int(split.max()) + 1)
         summarise = partial(self._reader.summarise, job.summarise, totals_by, fingerprint)
         summary = run(replace(job, summarise=summarise), self.matrices, self.n_threads)
-        if not self._audit.done and self._audit.verify is not None:
-            self._audit.verify(summary["cell totals"], summary["gene totals"].sum(axis=0))
-        self._audit.done = True
+        if self.verify is not None:
+            self.verify(summary["cell totals"], summary["gene totals"].sum(axis=0))
         return summary
+
+    def depths(self, columns: Array) -> tuple[Array, Array]:
+        """Each cell's total over some columns of the matrix, and the total of every column."""
+        some = replace(self, _reader=replace(self._reader, columns=columns))
+        summary = some.run(
+            Pass("Reading counts", _add_depths), split=np.zeros(self.n_cells, np.int32)
+        )
+        return summary["depths"][:, 0], summary["gene totals"][0]
 
     def lazy(self, make: Callable[[Block], Any], checked: Summary, meta: Any) -> Any:
         """A Dask array of `make(block)` that raises if the counts are no longer those `checked`."""

@@ -1,40 +1,62 @@
-"""μ = size × gene total / sum of sizes, with a given dispersion."""
+"""μ = size factor × gene total / sum of size factors, with a given dispersion."""
 
-from dataclasses import fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .._blocks.counts import Counts
 from .._kernels.compilation import Array
-from .count_summary import total_counts
+from .count_summary import CountTotals
+from .messages import warn
 from .method import FitData, Method
-from .model import OwnDepth, Regression
+from .regression import Regression
 
 DEFAULT_THETA = 100.0
+# In 30 real data sets, under 15% of the non-zeros were 1 for reads, and over 17% for molecules.
+_MOST_ONES_IN_READS = 0.15
 
 
-def _fit(data: FitData, phi: Array | None = None) -> Regression:
+@dataclass(frozen=True)
+class _Totals(CountTotals):
+    zeros: float  # among the cells and genes that have counts
+    ones: float
+    non_zeros: float
+
+
+def _summarise(counts: Counts, split: Array) -> _Totals:
+    summary = counts.run(split=split)
+    cells, genes = summary["cell totals"], summary["gene totals"]
+    non_zeros, ones = summary["non-zeros and ones"]
+    zeros = np.count_nonzero(cells) * np.count_nonzero(genes.any(axis=0)) - non_zeros
+    return _Totals(cells, genes.take(counts.columns, axis=1), zeros, ones, non_zeros)
+
+
+def _warn_of_reads(totals: _Totals) -> None:
+    """Amplified molecules leave many zeros, but few ones. Deep UMI counts have few of both."""
+    share = totals.ones / totals.non_zeros
+    if share < _MOST_ONES_IN_READS and totals.zeros > 2 * totals.ones + 1000:
+        warn(
+            f"These look like read counts, not UMIs: only {share:.0%} of the non-zeros are 1. "
+            "Reads vary far more than the default model allows, so abundant genes will seem "
+            "variable. For Smart-seq2, pass amplification=50 and theta=10. For bulk data, "
+            "use `fit_nb(method='glm')`. If they are UMIs, pass amplification=1."
+        )
+
+
+def _fit(
+    data: FitData[_Totals], phi: Array | None = None, amplification: float | None = None
+) -> Regression:
+    if phi is None and amplification is None and not data.counts.allows_fractional:
+        _warn_of_reads(data.summary)
     phi = np.full(data.shape, 1 / DEFAULT_THETA if phi is None else phi)
-    return data.model(coefficients=data.log_rates()[:, None], phi=phi, rank=1)
-
-
-def depth_from_genes(data: FitData, model: Regression, genes: Array) -> tuple[Regression, OwnDepth]:
-    """The joint model in which depth is the total of `genes` alone, as in scanpy's recipe.
-
-    The first result has all genes but still the old sizes. The second has only `genes`, and
-    finds the new sizes in whichever pass comes next.
-    """
-    total = data.summary.gene_totals[:, genes].sum()
-    model = replace(
-        model, coefficients=model.coefficients + np.log(model.size_factors.sum() / total)
-    )
-    selected = model.select(genes)
-    return model, OwnDepth(
-        **{field.name: getattr(selected, field.name) for field in fields(selected)},
-        least_size=1e-30 if data.counts.allows_fractional else 1.0,
-        mean_size=total / len(model.size_factors),
-    )
+    model = data.model(coefficients=data.log_rates()[:, None], phi=phi, rank=1)
+    return replace(model, amplification=amplification or 1.0)
 
 
 ANALYTIC = Method(
-    _fit, {"phi": (), "theta": ()}, total_counts, bytes_per_gene=150, dispersion="given"
+    _fit,
+    {"phi": (), "theta": (), "amplification": ()},
+    _summarise,
+    bytes_per_gene=150,
+    dispersion="given",
 )

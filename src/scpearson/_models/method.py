@@ -1,7 +1,7 @@
 """What every method is given, and what it says of itself."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +11,8 @@ import pandas as pd
 from .._blocks.counts import Counts
 from .._kernels.compilation import Array
 from .count_summary import CountHistogram, CountTotals, members, summarise_counts
-from .model import Regression, Status
+from .model import Status
+from .regression import Regression
 
 Sums = TypeVar("Sums", bound=CountTotals)
 
@@ -45,13 +46,6 @@ class FitData(Generic[Sums]):
     def gene_order(self) -> Array:
         """Each gene's place in the alphabet, to break ties."""
         return np.argsort(np.argsort(self.gene_names.to_numpy(str), kind="stable"))
-
-    def pooled(self) -> "FitData":
-        """Without the splits, and without reading the counts again. CountHistogram are not kept."""
-        summary = CountTotals(
-            self.summary.cell_totals, self.summary.gene_totals.sum(axis=0, keepdims=True)
-        )
-        return replace(self, summary=summary, split=np.zeros_like(self.split), split_names=[])
 
     def where(self, split: int) -> str:
         return f" in {self.split_names[split]!r}" if self.split_names else ""

@@ -1,5 +1,161 @@
-"""Means that follow from coefficients."""
+"""A model whose means follow from coefficients."""
 
-from .model import Regression
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
-__all__ = ["Regression"]
+import numpy as np
+from scipy import sparse
+
+from .._blocks.counts import Counts
+from .._blocks.parts import Block, from_scipy, frozen, slice_rows
+from .._kernels.compilation import Array
+from .._kernels.means import fill_means
+from .._kernels.residuals import BlockParameters
+from .._kernels.sparse import SparseRows
+from .count_summary import members
+from .design import Design, distinct
+from .df_resid import df_without_absent_levels
+from .model import Model
+from .strata import Strata
+
+_MAX_RATE_BYTES = 2**26
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regression(Model):
+    """μ = size factor^slope · exp(design · coefficients), and 0 in a level that lacks the gene."""
+
+    coefficients: Array  # splits × columns × genes; an intercept alone may be −inf
+    slope: Array | None = None  # splits × genes; None for 1
+    levels: sparse.csr_array | None = None  # cells × levels, numbered within each split
+    absent: Array | None = None  # splits × levels × genes
+    phi_raw: Array | None = None  # splits × genes
+
+    PER_GENE = "phi", "status", "coefficients", "slope", "absent", "phi_raw"
+
+    def stored_arrays(self) -> dict[str, Any]:
+        names = "coefficients", "slope", "levels", "absent", "phi_raw"
+        return {name: array for name in names if (array := getattr(self, name)) is not None}
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether the shapes agree, as the kernels take for granted."""
+        n_columns = 1 if self.design is None else len(self.design.columns)
+        return bool(
+            len(self.floor) == len(self.status) == self.n_splits
+            and 0 <= self.split.min() <= self.split.max() < self.n_splits
+            and self.coefficients.shape[1] == n_columns
+            and (self.slope is None or self.slope.shape == self.phi.shape)
+            and (
+                self.levels is None
+                or self.absent is None
+                or self.levels.shape[1] == self.absent.shape[1]
+            )
+            and all(np.isfinite(a).all() and a.min() >= 0 for a in (self.size_factors, self.phi))
+        )
+
+    @cached_property
+    def _terms(self) -> tuple[sparse.csr_array, Array]:
+        """The design and its coefficients, with absence as further columns worth −inf."""
+        matrix = (self.design or Design.intercept(len(self.size_factors))).matrix
+        if self.levels is None or self.absent is None:
+            return matrix, frozen(self.coefficients)
+        coefficients = np.concatenate(
+            [self.coefficients, np.where(self.absent, -np.inf, 0)], axis=1
+        )
+        return sparse.hstack([matrix, self.levels], format="csr"), frozen(coefficients)
+
+    @cached_property
+    def _term_rows(self) -> SparseRows:
+        return from_scipy(self._terms[0])
+
+    @cached_property
+    def strata(self) -> Strata | None:
+        if self.design is None:
+            code, split, log_rates = self.split, np.arange(self.n_splits), self.coefficients[:, 0]
+        else:
+            grouped = self.design.grouped
+            code, first = distinct(self.split.astype(np.int64) * len(self.split) + grouped.group)
+            too_many = len(first) > max(self.n_splits, _MAX_RATE_BYTES / (8 * self.n_genes))
+            if len(grouped.covariates) or too_many:
+                return None
+            split, terms, coefficients = self.split[first], self._terms[0][first], self._terms[1]
+            log_rates = np.empty((len(first), self.n_genes))
+            for index, own in enumerate(members(split, self.n_splits)):
+                log_rates[own] = terms[own] @ coefficients[index]
+        slope = np.empty((0, 0)) if self.slope is None else self.slope
+        return Strata(
+            self.size_factors,
+            code,
+            split.astype(np.int32),
+            frozen(log_rates, np.float64),
+            frozen(slope, np.float64),
+            frozen(self.phi, np.float64),
+            self.residual_settings,
+        )
+
+    @property
+    def row_bytes(self) -> int:
+        return 0 if self.slope is None and self.strata is not None else 8 * self.n_genes
+
+    def parameters(self, block: Block) -> BlockParameters:
+        size_factors = frozen(self.size_factors[block.rows], np.float64)
+        if self.slope is None and self.strata is not None:
+            return self.strata.parameters(self.strata.code[block.rows], size_factors)
+        slope = frozen(np.ones(self.phi.shape) if self.slope is None else self.slope)
+        terms, split = slice_rows(self._term_rows, block.rows), self.split[block.rows]
+        means = np.empty((block.n_rows, self.n_genes))
+        fill_means(terms, frozen(split, np.int32), size_factors, self._terms[1], slope, means)
+        return self._with_means(block.rows, means)
+
+    def split_design(self, cells: Array) -> Design:
+        """The columns that were fitted to the cells of one split."""
+        design = Design.intercept(len(cells)) if self.design is None else self.design.take(cells)
+        if self.slope is None:
+            return design
+        return design.hstack(Design.of(np.log(self.size_factors[cells])[:, None]))
+
+    @cached_property
+    def _df_and_rank(self) -> tuple[Array, int]:
+        n_cells = self.cells_per_split
+        if self.levels is None or self.absent is None:
+            rank, present = 1 + (self.slope is not None), np.isfinite(self.coefficients[:, 0])
+            df = np.maximum(n_cells - rank, 0)[:, None] * present
+            return df, int(np.minimum(n_cells, rank).sum())
+        df, full_rank = np.zeros(self.phi.shape, np.int64), 0
+        for split in np.flatnonzero(n_cells):
+            cells = self.cells_by_split[split]
+            df[split], rank = df_without_absent_levels(
+                self.split_design(cells), self.levels[cells], self.absent[split]
+            )
+            full_rank += rank
+        return df, full_rank
+
+    @property
+    def df_by_split(self) -> Array:
+        return self._df_and_rank[0]
+
+    def df_resid(self, counts: Counts) -> tuple[Array, int]:
+        return self.df_by_split.sum(axis=0), self._df_and_rank[1]
+
+    def at_depth(self, depth: float) -> Self:
+        target = replace(self, size_factors=np.where(self.size_factors > 0, depth, 0.0))
+        if self.slope is None or self.design is not None:
+            return target
+        shift = (self.slope[:, None] - 1) * np.log(depth)  # At one depth, a slope is a factor.
+        return replace(target, coefficients=self.coefficients + shift, slope=None)
+
+    def without_design(self) -> Self | None:
+        """The same model as a rate per gene, if it has no batches or covariates."""
+        if self.n_splits > 1:
+            return None
+        if self.design is None:
+            return self
+        rows = self.design.matrix[self.size_factors > 0]
+        if not rows.shape[0] or (rows.max(axis=0) != rows.min(axis=0)).nnz:
+            return None
+        coefficients = (rows[:1] @ self.coefficients[0])[None]
+        if self.absent is not None:
+            coefficients = np.where(self.absent[:, :1], -np.inf, coefficients)
+        return replace(self, coefficients=coefficients, design=None, levels=None, absent=None)

@@ -1,25 +1,28 @@
 """A model whose means come as a matrix, beside the counts."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from .._blocks.parts import Block, as_dense
-from .._blocks.passes import EntryError
+from .._blocks.columns import map_columns
+from .._blocks.counts import Counts
+from .._blocks.parts import Block, as_dense, frozen
+from .._blocks.passes import EntryError, Pass
 from .._blocks.summary import Summary
+from .._kernels.checks import LARGEST, in_range, inspect_means
 from .._kernels.compilation import Array
-from .._kernels.counts import LARGEST
-from .._kernels.means import inspect_means
 from .._kernels.residuals import BlockParameters
-from .model import Model, Status
+from .design import Design, LeastSquares
+from .model import Model
 
 
 def phi_of(values: Array, kind: str) -> Array:
     """φ from values of `kind` "phi" or "theta"; NaN where they are out of range."""
     with np.errstate(divide="ignore", over="ignore"):
         phi = values if kind == "phi" else 1 / values.astype(np.float64)
-    return np.where((phi >= 0) & (phi <= LARGEST) & ((kind == "phi") | (values > 0)), phi, np.nan)
+    return np.where(in_range(phi) & ((kind == "phi") | (values > 0)), phi, np.nan)
 
 
 def dispersion_range(kind: str) -> str:
@@ -28,52 +31,99 @@ def dispersion_range(kind: str) -> str:
     return "theta must be above 0 (inf is Poisson)"
 
 
+class Totals(NamedTuple):
+    """The margins of a matrix, by which a change in it shows."""
+
+    cells: Array
+    genes: Array
+
+
+class Inspection(NamedTuple):
+    totals: dict[str, Totals]  # of "counts", of "mean" and, if it is given per entry, of "phi"
+    n_observed: Array  # per gene: the cells whose mean is above 0
+
+
+def _inspect(places: list[str], genes: Array, kind: str, block: Block, summary: Summary) -> None:
+    counts, means, *dispersion = block.parts
+
+    def refuse(marked: Array, message: str, place: str) -> NoReturn:
+        row, column = np.argwhere(marked)[0]
+        raise EntryError(message, place, block.rows.start + row, genes[column])
+
+    totals = summary.rows(("mean", 0), block.rows), summary.sums(("mean", 1), genes.shape)
+    if inspect_means(counts, means, *totals, summary.sums("zero means", genes.shape, np.uint32)):
+        if (marked := ~in_range(means)).any():
+            fault = f"is {means[marked][0]:g}, but means must lie between 0 and {LARGEST:g}"
+        else:
+            marked, fault = (means == 0) & (as_dense(counts) > 0), "is 0, but the count is not"
+        message = (
+            f"The mean in {{place}} at cell {{cell}}, gene {{gene}} {fault}. Supply means on the "
+            "scale of the counts, and leave out genes that have no fit with `mask=`."
+        )
+        refuse(marked, message, places[0])
+    if dispersion:
+        if np.isnan(phi := phi_of(dispersion[0], kind)).any():
+            where = "see {place} at cell {cell}, gene {gene}."
+            refuse(np.isnan(phi), f"{dispersion_range(kind)}: {where}", places[1])
+        summary.rows(("phi", 0), block.rows)[:] = phi.sum(axis=1, dtype=np.float64)
+        summary.sums(("phi", 1), genes.shape)[:] += phi.sum(axis=0, dtype=np.float64)
+
+
+def inspect_parameters(counts: Counts, genes: Array, kind: str) -> Inspection:
+    """Check and total the counts, and the parameter matrices of `genes`. Other genes get 0."""
+    places = [matrix.place for matrix in counts.parameter_matrices]
+    job = Pass("Checking means", partial(_inspect, places, genes, kind), row_bytes=4 * len(genes))
+    summary = counts.select(genes).run(job, split=np.zeros(counts.n_cells, np.int32))
+
+    def for_all_genes(values: Array) -> Array:
+        return np.bincount(genes, values, len(counts.columns))
+
+    totals = {"counts": Totals(summary["cell totals"], summary["gene totals"][0])}
+    for name in ("mean", "phi")[: len(places)]:
+        totals[name] = Totals(summary[name, 0], for_all_genes(summary[name, 1]))
+    return Inspection(totals, for_all_genes(counts.n_cells - summary["zero means"]).astype(int))
+
+
+def _rank_where_positive(design: Design, _: Array, means: Array) -> Array:
+    return design.fit_each(means > 0)[0]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Supplied(Model):
-    """Blocks hold the counts, the means and, if it differs from cell to cell, the dispersion."""
+    """Blocks hold the counts, the means and, if it differs from cell to cell, the dispersion.
 
-    genes: Array  # their positions in those matrices, to name a bad entry
-    mean_place: str
-    dispersion_place: str = ""
-    kind: str = "phi"
+    A cell's size factor is the total of its means.
+    """
 
-    def select(self, genes: Array) -> Self:
-        return replace(super().select(genes), genes=self.genes[genes])
+    n_observed: Array  # per gene
+    kind: str  # of a dispersion per entry: "phi" or "theta"
 
-    def _error(self, marked: Array, message: str, place: str, block: Block) -> EntryError:
-        row, column = np.argwhere(marked)[0]
-        return EntryError(message, place, block.rows.start + row, self.genes[column])
+    PER_GENE = "phi", "status", "n_observed"
 
-    def expected(self, block: Block, summary: Summary | None = None) -> BlockParameters:
-        counts, means, *dispersion = block.parts
-        summary = summary or Summary(block.rows)
-        totals = summary.rows("mean totals", block.rows)
-        zeros = summary.sums("zero means", (self.n_genes,), np.uint32)
-        if inspect_means(counts, means, totals, zeros):
-            marked = ~((means >= 0) & (means <= np.float32(LARGEST)))
-            fault = (
-                f"is {means[marked][0]:g}, but means must lie between 0 and {LARGEST:g}"
-                if marked.any()
-                else ""
+    def stored_arrays(self) -> dict[str, Any]:
+        return {}
+
+    def parameters(self, block: Block) -> BlockParameters:
+        _, means, *dispersion = block.parts
+        parameters = self._with_means(block.rows, means)
+        if not dispersion:
+            return parameters
+        phi = frozen(phi_of(dispersion[0], self.kind))
+        return parameters._replace(phi=phi, phi_row=parameters.mean_row)
+
+    def df_resid(self, counts: Counts) -> tuple[Array, int]:
+        if self.design is None:
+            return np.maximum(self.n_observed - (self.rank or 0), 0), self.rank or 0
+        full_rank = LeastSquares(self.design, self.size_factors > 0).rank
+        rank = np.where(self.n_observed > 0, full_rank, 0)
+        partly = np.flatnonzero((self.n_observed > 0) & (self.n_observed < self.n_cells))
+        if len(partly):
+            source = counts.parameter_matrices[0], counts.genes[partly]
+            find = partial(_rank_where_positive, self.design)
+            rank[partly] = np.concatenate(
+                map_columns("Finding ranks", find, [source], counts.n_threads)
             )
-            if not fault:
-                marked, fault = (means == 0) & (as_dense(counts) > 0), "is 0, but the count is not"
-            message = (
-                f"The mean in {{place}} at cell {{cell}}, gene {{gene}} {fault}. Supply means on "
-                "the scale of the counts, and leave out genes that have no fit with `mask=`."
-            )
-            raise self._error(marked, message, self.mean_place, block)
-        phi = phi_of(dispersion[0], self.kind) if dispersion else None
-        if phi is not None and np.isnan(phi).any():
-            message = (
-                f"{dispersion_range(self.kind)}: see {{place}} at cell {{cell}}, gene {{gene}}."
-            )
-            raise self._error(np.isnan(phi), message, self.dispersion_place, block)
-        cells = np.arange(block.n_rows)
-        return self._expected(self.split[block.rows], np.ones(block.n_rows), means, cells, phi)
+        return self.n_observed - rank, full_rank
 
-    def informed(self, summary: Summary) -> Self:
-        """With the empty cells and the all-zero genes that a pass has found."""
-        size = summary["mean totals"]
-        status = np.where(summary["zero means"] == len(size), Status.all_zero, Status.ok)
-        return replace(self, size_factors=size, status=status[None].astype(np.int8))
+    def at_depth(self, depth: float) -> NoReturn:
+        raise ValueError("Supplied means do not say how μ depends on depth. Run `scp.pp.fit_nb`.")

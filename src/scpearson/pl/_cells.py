@@ -11,6 +11,8 @@ from scipy import stats
 
 from .._analyses.residuals import pearson_block
 from .._anndata import arguments
+from .._anndata.entries import read_matrix
+from .._anndata.genes import read_genes
 from .._anndata.guards import public
 from .._anndata.reuse import load_fit
 from .._anndata.schema import load_settings
@@ -27,7 +29,7 @@ _MAX_CURVES = 10
 def _one_gene(adata: AnnData, gene: str) -> Array:
     if not isinstance(gene, str):
         raise TypeError(f"This plot takes the name of one gene, not a {type(gene).__name__}.")
-    genes = arguments.read_genes(adata, [gene])
+    genes = read_genes(adata, [gene])
     if len(genes) > 1:
         raise ValueError(
             f"{len(genes)} genes are called {gene!r}. Call `.var_names_make_unique()` first."
@@ -36,8 +38,8 @@ def _one_gene(adata: AnnData, gene: str) -> Array:
 
 
 def _describe_cells(model: Model, block: Block) -> Array:
-    expected = model.expected(block)
-    columns = as_dense(block.parts[0]), means_of(expected), expected.phi[expected.phi_row]
+    parameters = model.parameters(block)
+    columns = as_dense(block.parts[0]), means_of(parameters), parameters.phi[parameters.phi_row]
     return np.hstack([*columns, pearson_block(model, np.float64, block)])
 
 
@@ -62,7 +64,7 @@ def _linear_model(adata: AnnData, gene: str, key: str, use: Any) -> pd.DataFrame
         )
     columns = []
     for place in (record["use"] if use is None else use, record["residuals"]):
-        matrix, positions = arguments.read_matrix(adata, place)
+        matrix, positions = read_matrix(adata, place)
         job = storing(
             "Reading the gene",
             partial(_column, genes if positions is None else positions[genes]),

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from .._anndata import arguments
 from .._anndata.guards import public
 from .._anndata.places import annotations
-from .._anndata.schema import load_model, load_settings
+from .._anndata.schema import load_fields, load_settings
 from .._kernels.compilation import Array
 from .._models.model import Status
 from ._style import BLUE, GREY, ORANGE, dots, legend, new_axes
@@ -117,21 +117,21 @@ def dispersion(adata: AnnData, *, split: str | None = None, ax: Axes | None = No
     >>> ax = scp.pl.dispersion(adata)
     """
     settings = load_settings(adata)
-    model, names = load_model(adata, settings), [str(name) for name in settings["splits"]]
+    model, names = load_fields(adata, settings), [str(name) for name in settings["splits"]]
     if "entry_dispersion" in settings:
         raise ValueError("This model has a dispersion for each entry, not for each gene.")
     if split is not None and not names:
         raise ValueError("This model was fitted without `split_by`, so leave out `split`.")
     index = 0 if split is None else names.index(arguments.choice(str(split), "split", names))
     mean = annotations(adata, "var")["nb_total"].to_numpy() / settings["n_obs"]
-    shown = (model.status[index] < Status.few_cells) & (mean > 0)
+    shown = (model["status"][index] < Status.few_cells) & (mean > 0)
     ax = new_axes(ax, "Mean count", "Dispersion φ", names[index] if names else "")
     ax.set_xscale("log")
     ax.set_yscale("symlog", linthresh=1e-3, linscale=0.5)
-    raw = getattr(model, "phi_raw", None)
+    raw = model.get("phi_raw")
     if raw is not None and np.isfinite(raw[index]).any():
         dots(ax, mean[shown], raw[index, shown], GREY, label="raw estimate")
-    dots(ax, mean[shown], model.phi[index, shown], ORANGE, label="used")
+    dots(ax, mean[shown], model["phi"][index, shown], ORANGE, label="used")
     ax.set_ylim(bottom=-2e-4)
     legend(ax)
     return ax

@@ -4,12 +4,11 @@ import numpy as np
 from anndata import AnnData
 
 from .._analyses import corrected
-from .._anndata import arguments, places
+from .._anndata import arguments, writing
 from .._anndata.guards import public
 from .._anndata.places import Place
 from .._anndata.reuse import load_fit
 from .._blocks.passes import choose_lazy
-from .._models.model import Regression
 
 
 @public
@@ -28,6 +27,9 @@ def corrected_counts(
     With μ* the mean at that depth and r the unclipped residual, a count becomes
     max(0, round(μ* + r √(μ* + φμ*²))). Writes the sparse ``layers["corrected_counts"]`` and
     ``uns["corrected_counts"]``.
+
+    Use them for plots, not for counting: in a cell far shallower than the target most zeros turn
+    positive, and in a small panel the cells' totals still follow their depth.
 
     Parameters
     ----------
@@ -58,19 +60,17 @@ def corrected_counts(
     'csr'
     """
     fitted = counts, model, settings = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
-    if not isinstance(model, Regression):
-        raise ValueError("Supplied means do not say how μ depends on depth. Run `scp.pp.fit_nb`.")
     if target_depth is None:
         target_depth = corrected.default_target(model)
     depth = arguments.number(target_depth, "target_depth", 0, np.inf, "()")
-    if out is not True:
-        target = places.destination(adata, out or "corrected_counts", "out", ("layers",))
-        places.protect(target, "out", fitted.inputs)
-    layer = corrected.corrected_counts(
-        counts, model, depth, lazy=choose_lazy(lazy, counts.in_memory)
-    )
+    lazy = choose_lazy(lazy, counts.in_memory)
     if out is True:
-        return layer
-    record = {"target_depth": depth, "fit_id": settings["fit_id"]}
-    places.write(adata, {target: layer, Place("uns", target.key): record})
+        return corrected.corrected_counts(counts, model, depth, lazy=lazy)
+    out = out or "corrected_counts"
+    target = writing.destination(adata, out, "out", ("layers",), inputs=fitted.inputs)
+    changes = {
+        target: corrected.corrected_counts(counts, model, depth, lazy=lazy),
+        Place("uns", target.key): {"target_depth": depth, "fit_id": settings["fit_id"]},
+    }
+    writing.write(adata, {f"corrected {target.key}": changes})
     return None

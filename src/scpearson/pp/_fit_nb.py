@@ -4,25 +4,12 @@ import numpy as np
 from anndata import AnnData
 
 from .._analyses.residuals import means_layer
-from .._anndata import arguments, places
-from .._anndata.designs import read_design
-from .._anndata.fitting import describe_fit, fit_model, open_counts, prepare_fit
+from .._anndata import arguments, writing
+from .._anndata.calls import spell_call
+from .._anndata.entries import open_counts
+from .._anndata.fitting import fit, read_fit_settings
 from .._anndata.guards import public
 from .._blocks.passes import choose_lazy
-from .._models import METHODS
-
-
-def _refuse_ignored(method: str, given: dict[str, Any]) -> None:
-    allowed = METHODS[arguments.choice(method, "method", METHODS)].options
-    for keyword, value in given.items():
-        if value is not None and keyword not in allowed:
-            takers = " or ".join(
-                repr(name) for name, each in METHODS.items() if keyword in each.options
-            )
-            raise ValueError(
-                f"method={method!r} does not use `{keyword}`; {takers} does. "
-                f"The options of {method!r} are: {', '.join(allowed) or 'none'}."
-            )
 
 
 @public
@@ -38,6 +25,7 @@ def fit_nb(
     dispersion: Literal["trend", "gene", "common"] | None = None,
     phi: Any = None,
     theta: Any = None,
+    amplification: float | None = None,
     clip: float | None = None,
     variance_floor: float | None = None,
     allow_fractional: bool = False,
@@ -60,10 +48,11 @@ def fit_nb(
     use
         Where the raw counts are: ``"X"``, ``"layers.counts"`` or ``"raw"``.
     size_factors
-        An obs column or an array. By default each cell's total count.
+        An obs column or an array. By default each cell's total count, without the antibodies and
+        guides that ``var["feature_types"]`` marks.
     split_by
-        An obs column. Each of its samples gets a model of its own, which also removes real
-        differences between the samples.
+        An obs column, or a list of them. Each sample gets a model of its own, which also removes
+        real differences between the samples.
     design
         For ``"glm"``: a formula over obs, an obsm path, an array or a DataFrame. ``"~ 1"`` by
         default.
@@ -75,6 +64,9 @@ def fit_nb(
         estimate, or one value ``"common"`` to all genes.
     phi, theta
         For ``"analytic"`` and ``"glm"``: a known dispersion, φ or θ = 1/φ, as a number or per gene.
+    amplification
+        For ``"analytic"`` on read counts: α in Var(y) = αμ + φμ², about the number of reads per
+        molecule. 1 by default, as for UMIs. For Smart-seq2, try 50 with ``theta=10``.
     clip
         Residuals are limited to ±clip. By default √n, but none for ``"glm"`` or below 100 cells.
         ``np.inf`` turns clipping off.
@@ -96,52 +88,32 @@ def fit_nb(
     >>> round(float(adata.var["nb_phi"].iloc[0]), 1)
     0.2
     """
-    choices = {"depth_model": depth_model, "dispersion": dispersion}
-    _refuse_ignored(method, {"design": design, **choices, "phi": phi, "theta": theta})
-    options: dict[str, Any] = {}
-    if depth_model is not None:
-        options["depth_model"] = arguments.choice(
-            depth_model, "depth_model", ("offset", "regression")
-        )
-    if dispersion is not None:
-        options["dispersion"] = arguments.choice(
-            dispersion, "dispersion", ("trend", "gene", "common")
-        )
-    if phi is not None or theta is not None:
-        if dispersion is not None:
-            raise ValueError("`dispersion` estimates what `phi` or `theta` gives. Pass only one.")
-        options["phi"] = arguments.gene_dispersions(adata, *arguments.one_dispersion(phi, theta))
-    if variance_floor is not None:
-        options["floor"] = arguments.number(variance_floor, "variance_floor", 0, np.inf, "[)")
-    clip = arguments.read_clip(clip)
-    places.require_writable(adata)
+    settings = read_fit_settings(
+        adata,
+        method,
+        spell_call(fit_nb, locals()),
+        size_factors=size_factors,
+        split=arguments.read_labels(adata, split_by, "split_by"),
+        clip=clip,
+        variance_floor=variance_floor,
+        design=design,
+        depth_model=depth_model,
+        dispersion=dispersion,
+        phi=phi,
+        theta=theta,
+        amplification=amplification,
+    )
+    writing.require_writable(adata)
     counts = open_counts(adata, use, allow_fractional, n_jobs)
-    size, size_source = arguments.read_size_factors(adata, size_factors)
-    labels = arguments.read_labels(adata, split_by, "split_by")
-    pending = None if design is None else read_design(adata, design)
     if means_out is not None:
-        means_place = places.destination(adata, means_out, "means_out", ("layers",))
-        places.protect(means_place, "means_out", [counts.matrix.place])
+        inputs = [counts.matrix.place]
+        target = writing.destination(adata, means_out, "means_out", ("layers",), inputs=inputs)
         if not (lazy := choose_lazy(None, counts.in_memory)):
             advice = "Leave out `means_out`: no step needs it. `get.fitted_means` gives some genes."
             arguments.require_room_for_layer(adata.shape, np.float32, advice)
 
-    data = prepare_fit(adata, counts, method, labels, size)
-    if pending is not None:
-        options["design"] = pending.build(data.size_factors > 0)
-    model = fit_model(data, method, clip, **options)
-    text = "~ 1" if pending is None else pending.text
-    fit = describe_fit(
-        data,
-        model,
-        method,
-        size_factors=size_source,
-        split_by=labels.source,
-        design=text,
-        floor_given="floor" in options,
-        dispersion="given" if "phi" in options else dispersion or METHODS[method].dispersion,
-    )
-    changes = fit.changes()
+    fitted, record = fit(adata, counts if method == "analytic" else counts.cached(), settings)
+    results = {writing.MODEL: record.changes(adata)}
     if means_out is not None:
-        changes[means_place] = means_layer(model, counts.n_threads, lazy=lazy)
-    places.write(adata, changes)
+        results["means"] = {target: means_layer(fitted.model, counts.n_threads, lazy=lazy)}
+    writing.write(adata, results)

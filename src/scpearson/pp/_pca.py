@@ -1,16 +1,15 @@
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from anndata import AnnData
 
-from .._analyses.pca import principal_components
-from .._anndata import arguments, places
-from .._anndata.designs import PendingDesign, read_regressors
-from .._anndata.embedding import pca_changes, spread_loadings
+from .._anndata import places, writing
+from .._anndata.embedding import default_key, embed
+from .._anndata.flavors import DEFAULT, Steps
+from .._anndata.genes import read_mask
 from .._anndata.guards import public
 from .._anndata.reuse import load_fit
+from .._anndata.selection import default_mask
 from .._kernels.compilation import Array
-from .._models.design import Design
-from .._models.model import Status
 
 
 class PCAResult(NamedTuple):
@@ -26,20 +25,16 @@ class PCAResult(NamedTuple):
     """Its share of the total variance."""
 
 
-def nuisance_design(regressors: PendingDesign | None, size: Array) -> Design:
-    """What is taken off the residuals before the PCA: their mean, and any regressors."""
-    intercept = Design.intercept(len(size))
-    return intercept if regressors is None else intercept.hstack(regressors.build(size > 0))
-
-
 @public
 def pca(
     adata: AnnData,
     *,
-    n_comps: int = 50,
+    flavor: Literal["recommended", "scanpy", "seurat"] | None = DEFAULT,
+    n_comps: int = DEFAULT,
     mask: Any = "auto",
-    clip: float | None = None,
-    regress_out: Any = None,
+    clip: float | None = DEFAULT,
+    regress_out: Any = DEFAULT,
+    denoise: bool = DEFAULT,
     use: Any = None,
     reuse_model: bool = False,
     out: Any = False,
@@ -50,20 +45,29 @@ def pca(
     Writes ``obsm["X_pca"]``, ``varm["PCs"]`` and ``uns["pca"]`` as scanpy does, and for
     :func:`~scpearson.tl.project` also ``var["pca_center"]`` and ``var["pca_check"]``. Each
     component's largest loading is positive. Empty cells lie at the origin.
+    ``uns["pca"]["n_signal"]`` is the number of components that stand above the noise.
+
+    After :func:`recipe`, the keywords that you leave out are as they were in the recipe.
 
     Parameters
     ----------
     adata
-        With a model from :func:`fit_nb`.
+        With a model from :func:`fit_nb` or :func:`recipe`.
+    flavor
+        Embed as that flavor of :func:`recipe` does. With ``None``, the default, the residuals are
+        those of the model, and the scores are exact.
     n_comps
-        The number of components. There are fewer if the cells or genes allow no more.
+        The number of components: 50 by default, or as many as the cells and genes allow.
     mask
-        A boolean var column or array, or ``None`` for all genes. By default
+        Gene names, a boolean var column or array, or ``None`` for all genes. By default
         ``var["highly_variable"]`` if there is one, and otherwise all genes.
     clip
-        Limit residuals to ±clip. By default the model's clip.
+        Limit residuals to ±clip. By default the flavor's clip, or else the model's.
     regress_out
         A formula over obs, or names of obs columns, to regress out of the residuals first.
+    denoise
+        Shrink each component by its share of noise, and take depth out of the scores. Loadings and
+        variances do not change. By default on for ``"recommended"``, and otherwise off.
     use
         Where the counts are, if they have moved since the fit.
     reuse_model
@@ -83,33 +87,19 @@ def pca(
     >>> adata.obsm["X_pca"].shape
     (300, 10)
     """
-    n_comps, clip = arguments.whole_number(n_comps, "n_comps", 1), arguments.read_clip(clip)
-    if isinstance(mask, str) and mask == "auto":
-        mask = "highly_variable" if "highly_variable" in places.keys(adata, "var") else None
-    genes, regressors = arguments.read_mask(adata, mask), read_regressors(adata, regress_out)
     if out is not True:
-        key = places.destination(adata, out or "X_pca", "out", ("obsm",)).key
+        own = "X_pca", default_key()
+        key = writing.destination(adata, out or default_key(), "out", ("obsm",), own=own).key
     fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
-    genes = genes[(fitted.model.status[:, genes] < Status.all_zero).any(axis=0)]
-    counts, model, settings = fitted.select(genes)
-    model = model.clipped_at(clip)
-    components = principal_components(
-        counts, model, nuisance_design(regressors, model.size_factors), n_comps
+    steps = Steps.of_recipe(adata, fitted.settings).updated(
+        adata, flavor=flavor, n_comps=n_comps, clip=clip, regress_out=regress_out, denoise=denoise
     )
+    if isinstance(mask, str) and mask == "auto":
+        mask = default_mask(adata, fitted)
+    mask_name = places.parse(mask, "mask", ("var",)).key if places.is_place(mask) else ""
+    embedding = embed(fitted.cached(), read_mask(adata, mask), steps, mask_name)
     if out is True:
-        loadings = spread_loadings(components, genes, adata.n_vars)
-        return PCAResult(
-            components.scores, loadings, components.variance, components.variance_ratio
-        )
-    changes = pca_changes(
-        components,
-        genes,
-        adata.n_vars,
-        mask=places.parse(mask, "mask", ("var",)).key if places.is_place(mask) else "",
-        clip=model.clip,
-        regress_out="" if regressors is None else regressors.text,
-        fit_id=settings["fit_id"],
-        key=key,
-    )
-    places.write(adata, changes)
+        variances = embedding.record["variance"], embedding.record["variance_ratio"]
+        return PCAResult(embedding.scores, embedding.loadings, *variances)
+    writing.write(adata, embedding.results(adata, key))
     return None

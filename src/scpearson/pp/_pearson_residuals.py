@@ -1,4 +1,4 @@
-from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -6,15 +6,18 @@ import pandas as pd
 from anndata import AnnData
 
 from .._analyses import residuals
-from .._anndata import arguments, places
+from .._anndata import arguments, writing
+from .._anndata.designs import read_regressors
+from .._anndata.embedding import nuisance_design
+from .._anndata.entries import open_counts
+from .._anndata.genes import read_mask
 from .._anndata.guards import public
-from .._anndata.places import Place
+from .._anndata.places import Place, read_record
 from .._anndata.reuse import load_fit
-from .._anndata.schema import collapsed, read_record
-from .._anndata.supplying import read_supply
+from .._anndata.schema import collapsed
+from .._anndata.supplying import supply
 from .._blocks.passes import choose_lazy
-from .._models.df_resid import degrees_of_freedom, variance_of
-from .._models.supplied import Supplied
+from .._models.df_resid import variance_of
 from .._version import __version__
 
 _WITHOUT_A_LAYER = (
@@ -38,14 +41,24 @@ class ResidualsResult(NamedTuple):
 
 
 def _refuse_stale_layer(adata: AnnData, key: str, record: dict[str, Any]) -> None:
-    earlier = read_record(adata.uns.get(key, {})) if key in adata.layers else {}
+    earlier = read_record(adata, key) if key in adata.layers else {}
     if "clipped_fraction" in earlier and not all(
-        np.array_equal(earlier[name], record[name]) for name in ("fit_id", "clip")
+        np.array_equal(earlier.get(name, ""), record[name])
+        for name in ("fit_id", "clip", "regress_out")
     ):
         raise ValueError(
             f"`layers[{key!r}]` holds the residuals of another fit or clip, and would no longer "
             "match its variances. Delete that layer, or give `out` another name."
         )
+
+
+def _refuse_without_mean(**given: Any) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(
+                f"`{name}` describes a supplied model, so it needs `mean=`. To change the stored "
+                "model, fit again with `scp.pp.fit_nb`."
+            )
 
 
 @public
@@ -56,9 +69,11 @@ def pearson_residuals(
     mean: Any = None,
     phi: Any = None,
     theta: Any = None,
+    amplification: float | None = None,
     design: Any = None,
     rank: int | None = None,
     clip: float | None = None,
+    regress_out: Any = None,
     mask: Any = None,
     dtype: Any = "float32",
     lazy: bool | None = None,
@@ -84,12 +99,19 @@ def pearson_residuals(
         gene. With ``out=False`` they replace the stored model.
     phi, theta
         With ``mean``, exactly one: φ, or θ = 1/φ, as a number, per gene or per entry.
+    amplification
+        With ``mean``, for read counts: α in Var(y) = αμ + φμ². 1 by default.
     design, rank
         With ``mean``, exactly one: the design that was fitted, or its rank (0 for known means).
     clip
         Limit residuals to ±clip. By default the model's clip; a supplied model has none.
+    regress_out
+        A formula over obs, or names of obs columns. The residuals are centred and regressed on
+        them, as in :func:`pca`, and each gene loses a degree of freedom for each covariate.
     mask
-        A boolean var column or array. Genes outside it get NaN.
+        Gene names, or a boolean var column or array. Genes outside it get NaN, and ``mean`` and
+        the dispersion need not hold them. The layer keeps its full size: for a few genes, use
+        :func:`~scpearson.get.residuals`.
     dtype
         ``"float32"`` or ``"float64"``.
     lazy
@@ -113,75 +135,73 @@ def pearson_residuals(
     >>> round(float(result.residuals[0, 0]), 3)
     1.414
     """
-    genes, clip = arguments.read_mask(adata, mask), arguments.read_clip(clip)
-    given = {"phi": phi, "theta": theta, "design": design, "rank": rank}
-    supply = None
+    genes, clip = read_mask(adata, mask), arguments.read_clip(clip)
+    dtype, regressors = arguments.float_dtype(dtype), read_regressors(adata, regress_out)
+    given = {
+        "phi": phi,
+        "theta": theta,
+        "amplification": amplification,
+        "design": design,
+        "rank": rank,
+    }
+    results = {}
     if mean is not None:
-        supply = read_supply(
-            adata,
-            genes,
-            use=use,
-            mean=mean,
-            clip=clip,
-            allow_fractional=allow_fractional,
-            n_jobs=n_jobs,
-            **given,
-        )
-        fitted = supply.fitted
-    elif stray := [
-        name
-        for name, value in {**given, "allow_fractional": allow_fractional or None}.items()
-        if value is not None
-    ]:
-        raise ValueError(
-            f"`{stray[0]}` describes a supplied model, so it needs `mean=`. To change the stored "
-            "model, fit again with `scp.pp.fit_nb`."
-        )
+        counts = open_counts(adata, "X" if use is None else use, allow_fractional, n_jobs)
+        fitted, supplied = supply(adata, counts, genes, mean=mean, clip=clip, **given)
+        results = {} if out else {writing.MODEL: supplied.changes(adata)}
     else:
+        _refuse_without_mean(**given, allow_fractional=allow_fractional or None)
         fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
         genes = fitted.covered(genes, adata.var_names, strict=False)
     counts, model, settings = fitted.select(genes)
+    model, layout = model.clipped_at(clip), residuals.Layout(genes, adata.n_vars, dtype)
 
     target = Place("layers")
     if out is not True:
-        target = places.destination(adata, out or "pearson_residuals", "out", ("layers", "var"))
-        places.protect(target, "out", fitted.inputs)
-    layout = residuals.Layout(genes, adata.n_vars, arguments.float_dtype(dtype))
+        containers, name = ("layers", "var"), out or "pearson_residuals"
+        target = writing.destination(adata, name, "out", containers, inputs=fitted.inputs)
     wants_layer = target.container == "layers"
     lazy = wants_layer and choose_lazy(lazy, counts.in_memory)
     if wants_layer and not lazy:
-        arguments.require_room_for_layer(adata.shape, layout.dtype, _WITHOUT_A_LAYER)
+        arguments.require_room_for_layer(adata.shape, dtype, _WITHOUT_A_LAYER)
 
-    found = residuals.pearson_residuals(
-        counts, model.clipped_at(clip), layout if wants_layer else None, lazy=lazy
-    )
-    model = found.model
-    if supply is not None and supply.design is not None:
-        model = replace(model, design=supply.design.build(model.size_factors > 0))
-    df_resid, full_rank = degrees_of_freedom(model, counts, found.summary)
-    statistics = {"variance": variance_of(found.rss, df_resid), "df": df_resid, "mean": found.mean}
+    df, full_rank = model.df_resid(counts)
+    if regressors is None:
+        found = residuals.pearson_residuals(
+            counts, model, layout if wants_layer else None, lazy=lazy
+        )
+    else:
+        nuisance, make = (
+            nuisance_design(regressors, model),
+            partial(residuals.pearson_block, model, np.float64),
+        )
+        found = residuals.regressed_residuals(
+            counts, model, make, nuisance, layout if wants_layer else None, lazy=lazy
+        )
+        spent = residuals.added_rank(model, nuisance)
+        df, full_rank = np.maximum(df - spent, 0), full_rank + spent
+    n_cells = model.n_cells or 1
+    statistics = {"variance": variance_of(found.rss, df), "df": df, "mean": found.total / n_cells}
     table = layout.table(statistics, adata.var_names)
     if out is True:
         return ResidualsResult(found.layer, table["variance"], table["df"], table["mean"])
 
-    changes: dict[Place, Any] = {}
-    if supply is not None:
-        assert isinstance(model, Supplied)
-        fit = supply.as_fit(model, genes, found.summary)
-        settings, changes = fit.record | supply.sources, {} if out else fit.changes()
-    copied = "method", "mean", "phi", "theta", "design", "fit_id"
-    record = changes[Place("uns", target.key)] = {
+    copied = "method", "mean", "phi", "theta", "amplification", "design", "fit_id"
+    record = {
         **{key: settings[key] for key in copied if key in settings},
         "use": counts.matrix.place,
         "rank": full_rank,
-        "n_obs": int(np.count_nonzero(model.size_factors)),
+        "n_obs": model.n_cells,
         "clip": collapsed(model.clip),
-        "clipped_fraction": found.clipped_fraction,
+        "clipped_fraction": found.n_clipped / (n_cells * model.n_genes),
         "variance_floor": collapsed(model.floor),
+        "regress_out": "" if regressors is None else regressors.text,
         "version": __version__,
     }
-    if not wants_layer:
+    changes = {Place("uns", target.key): record, **writing.columns(table, f"{target.key}_")}
+    if wants_layer:
+        changes[target] = found.layer
+    else:
         _refuse_stale_layer(adata, target.key, record)
-    changes |= places.columns(table, f"{target.key}_")
-    places.write(adata, {**changes, target: found.layer} if wants_layer else changes)
+    writing.write(adata, results | {f"residuals {target.key}": changes})
     return None

@@ -1,52 +1,36 @@
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from .._analyses.pca import score_cells
-from .._anndata import arguments, places
-from .._anndata.embedding import load_axes
-from .._anndata.fitting import open_counts
+from .._anndata import arguments, schema, writing
+from .._anndata.embedding import DEFAULT_KEYS, default_key, load_pca, spellings
+from .._anndata.entries import column_names, open_counts
+from .._anndata.fitting import depth_features
 from .._anndata.guards import public, require_anndata
 from .._anndata.places import Place
-from .._anndata.schema import SELECTED_GENES, load_model, load_settings
-from .._blocks.passes import storing
+from .._blocks.counts import Counts
 from .._kernels.compilation import Array
-from .._models.count_summary import total_counts
 from .._models.design import Design
-from .._models.model import Regression, block_totals
+from .._models.messages import warn
+from .._models.regression import Regression
 
 _MOST_LACKING_COUNTS = 0.25
+_TOTALS = "", schema.GENE_EXPRESSION_TOTAL, schema.SELECTED_GENES  # as sources of size factors
 
 
-def _depth_only_model(reference: AnnData, settings: dict[str, Any]) -> Regression:
-    """The reference's model, reduced to a rate per gene."""
-    model = load_model(reference, settings)
-    if isinstance(model, Regression) and not settings["split_by"]:
-        if model.design is None:
-            return model
-        rows = model.design.matrix[model.size_factors > 0]
-        if rows.shape[0] and not (rows.max(axis=0) != rows.min(axis=0)).nnz:
-            coefficients = (rows[:1] @ model.coefficients[0])[None]
-            return replace(model, coefficients=coefficients, design=None, levels=None, absent=None)
+def _rate_per_gene(reference: AnnData, settings: dict[str, Any]) -> Regression:
+    is_fitted = settings["method"] != "supplied"
+    if is_fitted and (model := schema.load_regression(reference, settings).without_design()):
+        return model
     raise ValueError(
-        "New cells can only be placed under a joint model of depth alone: not one with `split_by`, "
-        "a design or supplied means. Fit the reference again without those, and rerun its PCA."
+        "New cells can only be placed under a model with no batches or covariates: not one with "
+        "`split_by`, a design or supplied means. Fit the reference again without those, and rerun "
+        "its PCA."
     )
-
-
-def _warn_if_shallower(query: AnnData, reference: AnnData) -> None:
-    """A query that was cut down to selected genes has totals on another scale."""
-    totals = places.read(reference, Place("var", "nb_total")).to_numpy()
-    share = totals[~reference.var_names.isin(query.var_names)].sum() / totals.sum()
-    if share > _MOST_LACKING_COUNTS:
-        warnings.warn(
-            f"The query lacks genes that hold {share:.0%} of the reference's counts, so its depths "
-            "are too low. Keep all its genes, or pass its full totals as `size_factors`.",
-            stacklevel=4,
-        )
 
 
 def _match(query: AnnData, reference: AnnData, genes: Array) -> Array:
@@ -62,6 +46,54 @@ def _match(query: AnnData, reference: AnnData, genes: Array) -> Array:
                 f"{role}. Use gene IDs, or call `.var_names_make_unique()` on both."
             )
     return query.var_names.get_indexer_non_unique(names)[0]
+
+
+def _require_enough_genes(missing: pd.Index, n_genes: int, max_missing: float) -> None:
+    if len(missing):
+        shortfall = (
+            f"The query lacks {len(missing):,} of the PCA's {n_genes:,} genes, such as "
+            f"{missing[0]!r}."
+        )
+        if len(missing) > max_missing * n_genes or len(missing) == n_genes:
+            raise ValueError(
+                f"{shortfall} Check that both use the same kind of gene name, or raise "
+                "`max_missing`."
+            )
+        warn(f"{shortfall} They contribute 0 to the scores.")
+
+
+def _depth_genes(reference: AnnData, settings: dict[str, Any], others: pd.Index) -> pd.Series:
+    """The total of each gene that the reference's depths were taken over, by its present name."""
+    if "depth_genes" in settings:
+        names = np.array(settings["depth_genes"], object)
+        columns = schema.read_entry(reference, settings, "var", "column").to_numpy()
+        names[columns[columns >= 0]] = reference.var_names[columns >= 0]
+        return pd.Series(np.asarray(settings["depth_totals"]), names)
+    # Format 1 does not name the genes that were dropped, so any `others` stand in for them.
+    cells, genes = (
+        schema.read_entry(reference, settings, axis, "total") for axis in ("obs", "var")
+    )
+    if reference.n_vars == settings["n_columns"]:
+        return genes
+    unnamed = others.difference(reference.var_names).append(pd.Index([""]))
+    dropped = max(cells.mean() * settings["n_obs"] - genes.sum(), 0)
+    share = np.ones(len(unnamed)) if len(unnamed) == 1 else np.r_[np.ones(len(unnamed) - 1), 0]
+    return pd.concat([genes, pd.Series(dropped * share / share.sum(), unnamed)])
+
+
+def _depths(query: AnnData, counts: Counts, totals: pd.Series) -> tuple[Array, Array]:
+    """Over the genes that have the given `totals` in the reference, scaled up for those lacking."""
+    names = column_names(query, counts)
+    lacking = totals[~totals.index.isin(names)].sum() / totals.sum()
+    if lacking > _MOST_LACKING_COUNTS:
+        raise ValueError(
+            f"The query lacks genes that hold {lacking:.0%} of the counts behind the reference's "
+            "depths, so its own depths cannot be found. Keep all the query's genes, or pass each "
+            "cell's total over the genes that the reference was fitted on as `size_factors`."
+        )
+    shared = np.flatnonzero(names.isin(totals.index) & depth_features(query, counts))
+    depths, column_totals = counts.depths(shared)
+    return depths / (1 - lacking), column_totals
 
 
 @public
@@ -80,21 +112,24 @@ def project(
 
     Nothing is fitted, so a cell's coordinates do not depend on the other cells of the query.
     Genes are matched by name. Writes the query's ``obsm["X_pca"]``, and ``uns["projection"]`` with
-    the genes that count 0: ``missing_genes``, which the query lacks, and ``silent_genes``, which
-    it has but which were all zero in the reference.
+    the genes that contribute 0: ``missing_genes``, which the query lacks, and ``silent_genes``,
+    which it has but which were all zero in the reference.
 
     Parameters
     ----------
     query
-        The new cells. Keep all their genes, since their depth is their total count.
+        The new cells. Keep all their genes: their depth is their total over the genes that the
+        reference was fitted on, including any that it has dropped since.
     reference
-        With a joint, depth-only model and its PCA, from :func:`~scpearson.pp.recipe` or
-        :func:`~scpearson.pp.pca`. Its counts are not needed.
+        With a model that has no batches or covariates, and its PCA, from
+        :func:`~scpearson.pp.recipe` or :func:`~scpearson.pp.pca`.
+        Its counts are not needed.
     use
         Where the query's raw counts are.
     size_factors
         An obs column or an array, on the reference's scale. Required if the reference was fitted
-        with size factors of its own.
+        with size factors of its own. ``flavor="scanpy"`` needs none: it takes depth from the genes
+        of its PCA.
     max_missing
         The largest share of the PCA's genes that the query may lack.
     allow_fractional
@@ -115,64 +150,63 @@ def project(
     (100, 10)
     """
     require_anndata(reference)
-    settings = load_settings(reference)
-    model = _depth_only_model(reference, settings)
-    axes = load_axes(reference, settings["fit_id"])
-    max_missing = arguments.number(max_missing, "max_missing", 0, 1)
+    settings = schema.load_settings(reference)
+    model, pca = _rate_per_gene(reference, settings), load_pca(reference, settings)
     if out is not True:
-        target = places.destination(query, out or "X_pca", "out", ("obsm",))
-    size, _ = arguments.read_size_factors(query, size_factors)
-    if size is None and settings["size_factors"] not in ("", SELECTED_GENES):
+        own = "X_pca", default_key()
+        key = writing.destination(query, out or default_key(), "out", ("obsm",), own=own).key
+    size_factors, _ = arguments.read_size_factors(query, size_factors)
+    if size_factors is None and settings["size_factors"] not in _TOTALS:
         raise ValueError(
             f"The reference was fitted with its own size factors ({settings['size_factors']}). "
             "Pass the query's, on the same scale, as `size_factors`."
         )
-    positions = _match(query, reference, axes.genes)
-    found = positions >= 0
-    missing = reference.var_names[axes.genes[~found]]
-    if len(missing):
-        shortfall = (
-            f"The query lacks {len(missing):,} of the PCA's {len(found):,} genes, such as "
-            f"{missing[0]!r}."
-        )
-        if len(missing) > max_missing * len(found) or not found.any():
-            raise ValueError(
-                f"{shortfall} Check that both use the same kind of gene name, or raise "
-                "`max_missing`."
-            )
-        warnings.warn(f"{shortfall} They count 0.", stacklevel=3)
-    if size is None and not settings["size_factors"]:
-        _warn_if_shallower(query, reference)
+    positions = _match(query, reference, pca.genes)
+    found, max_missing = positions >= 0, arguments.number(max_missing, "max_missing", 0, 1)
+    missing = reference.var_names[pca.genes[~found]]
+    _require_enough_genes(missing, len(found), max_missing)
 
-    counts = open_counts(query, use, allow_fractional or bool(settings["allow_fractional"]), n_jobs)
-    shared = counts.select(positions[found])
-    survey = total_counts(counts, np.zeros(query.n_obs, np.int32))
-    if size is None and settings["size_factors"] == SELECTED_GENES:
-        size = shared.run(storing("Reading counts", block_totals, 1))["matrix"]
+    fractional = allow_fractional or settings["allow_fractional"]
+    counts = open_counts(query, use, fractional, n_jobs).cached()
+    gene_totals = schema.read_entry(reference, settings, "var", "total")
+    if "depth_scale" in pca.record and (size_factors is None or "depth_genes" in settings):
+        depths, column_totals = counts.depths(counts.columns[positions[found]])
+        present = gene_totals.iloc[pca.genes[found]].sum() / gene_totals.iloc[pca.genes].sum()
+        size_factors = depths * pca.record["depth_scale"] / present
+    elif size_factors is None:
+        totals = _depth_genes(reference, settings, column_names(query, counts))
+        size_factors, column_totals = _depths(query, counts, totals)
     else:
-        size = arguments.resolve_size_factors(query, size, survey.cell_totals)
-    model = replace(
-        model.select(axes.genes[found]), size_factors=size, split=np.zeros(len(size), np.int32)
-    )
+        summary = counts.run()
+        column_totals = summary["gene totals"][0]
+        arguments.resolve_size_factors(query, size_factors, summary["cell totals"])
+    split = np.zeros(query.n_obs, np.int32)
+    model = replace(model.select(pca.genes[found]), size_factors=size_factors, split=split)
     scores = score_cells(
-        shared,
-        model.clipped_at(axes.clip),
-        Design.intercept(len(size)),
-        axes.center[None, found],
-        axes.loadings[found],
-        np.float64,
+        counts.select(positions[found]),
+        model.clipped_at(pca.record["clip"]),
+        Design.intercept(query.n_obs),
+        pca.center[None, found],
+        pca.loadings[found],
+        precise=True,
     )
     if out is True:
         return scores
-    all_zero = reference.var_names[places.read(reference, Place("var", "nb_total")).to_numpy() == 0]
+
+    expressed = query.var_names[column_totals[counts.columns] > 0]
     record = {
+        "key": key,
         "fit_id": settings["fit_id"],
         "missing_genes": list(missing),
-        "silent_genes": list(all_zero.intersection(query.var_names[survey.gene_totals[0] > 0])),
+        "silent_genes": list(gene_totals.index[gene_totals == 0].intersection(expressed)),
     }
-    changes: dict[Place, Any] = {target: scores, Place("uns", "projection"): record}
-    if target.key == "X_pca" and query is not reference:  # The query's own axes no longer apply.
-        stale = ("uns", "pca"), ("varm", "PCs"), ("var", "pca_center"), ("var", "pca_check")
-        changes |= {Place(*each): None for each in stale}
-    places.write(query, changes)
+    owner = f"pca {key}"
+    changes: writing.Changes = {Place("obsm", key): scores}
+    if key in DEFAULT_KEYS:
+        owner, changes = writing.PCA, {Place("obsm", k): scores for k in spellings(query, key)}
+    if query is not reference:  # The query's own loadings no longer apply.
+        stale = [Place("uns", "pca"), *(Place("varm", name) for name in DEFAULT_KEYS.values())]
+        earlier = writing.without_earlier(query, owner)
+        changes = earlier | dict.fromkeys(stale * (owner == writing.PCA)) | changes
+    writing.write(query, {owner: changes, writing.PROJECTION: {Place("uns", "projection"): record}})
     return None

@@ -1,4 +1,3 @@
-import warnings
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,10 @@ from anndata import AnnData
 from .._analyses.linear import BAD_WEIGHT, Response, fit_linear, linear_residuals
 from .._analyses.residuals import Layout
 from .._analyses.variances import confidence_interval, moderate_variances
-from .._anndata import arguments, places
+from .._anndata import arguments, writing
 from .._anndata.designs import read_design
+from .._anndata.entries import Entries, read_entries, read_matrix
+from .._anndata.genes import read_mask
 from .._anndata.guards import public
 from .._anndata.places import Place
 from .._blocks.passes import choose_lazy
@@ -17,20 +18,19 @@ from .._blocks.resources import count_threads
 from .._kernels.compilation import Array
 from .._models.design import LeastSquares
 from .._models.df_resid import variance_of
+from .._models.messages import warn
 from .._version import __version__
-
-_OPTIONAL_COLUMNS = "variance_low", "variance_high", "moderated_variance"
 
 
 def _read_response(adata: AnnData, use: Any, weights: Any, genes: Array) -> tuple[Response, str]:
-    values, columns = arguments.read_matrix(adata, use)
+    values, columns = read_matrix(adata, use)
     response = Response(
         values, genes if columns is None else columns[genes], np.ones(adata.n_obs), None, genes
     )
     if weights is None:
         return response, ""
-    given = arguments.read_entries(adata, weights, "weights", "obs")
-    if isinstance(given, arguments.Entries):
+    given = read_entries(adata, weights, "weights", "obs")
+    if isinstance(given, Entries):
         return response._replace(entry_weights=given.matrix), arguments.describe(
             weights, given.place
         )
@@ -80,7 +80,7 @@ def residual_variance(
     weights
         An obs column, a layer, or an array per sample or per entry. 0 and NaN mean missing.
     mask
-        A boolean var column or array. Genes outside it get NaN.
+        Gene names, or a boolean var column or array. Genes outside it get NaN.
     moderate
         Add ``lm_moderated_variance``, limma's empirical-Bayes estimate, with ``prior_df`` and
         ``prior_variance`` in ``uns["lm"]``. ``lm_df`` does not change.
@@ -108,7 +108,7 @@ def residual_variance(
        lm_variance  lm_df  lm_rank  lm_rss
     0        1.333      3        2     4.0
     """
-    genes, n_threads = arguments.read_mask(adata, mask), count_threads(n_jobs)
+    genes, n_threads = read_mask(adata, mask), count_threads(n_jobs)
     response, weights_source = _read_response(adata, use, weights, genes)
     matrices = [matrix for matrix, _ in response.sources]
     layout = Layout(genes, adata.n_vars, arguments.float_dtype(dtype))
@@ -117,14 +117,16 @@ def residual_variance(
     key = (
         "lm"
         if out is True
-        else places.destination(adata, out or "lm", "out", ("var",), own="lm").key
+        else writing.destination(adata, out or "lm", "out", ("var",), own=["lm"]).key
     )
     layer = None
     if residuals_out is not None:
         if out is True:
             raise ValueError("out=True writes nothing, so it cannot go with `residuals_out`.")
-        layer = places.destination(adata, residuals_out, "residuals_out", ("layers",))
-        places.protect(layer, "residuals_out", [matrix.place for matrix in matrices])
+        inputs = [matrix.place for matrix in matrices]
+        layer = writing.destination(
+            adata, residuals_out, "residuals_out", ("layers",), inputs=inputs
+        )
         lazy = choose_lazy(lazy, all(matrix.in_memory for matrix in matrices))
         if not lazy:
             arguments.require_room_for_layer(
@@ -165,18 +167,19 @@ def residual_variance(
     if not fit.n_observed.any():
         raise ValueError(f"Every value in {response.values.place} is missing, or has no weight.")
     if not df_resid.any():
-        warnings.warn(
+        warn(
             f"The design is saturated: with rank {shared.rank} it leaves no gene any degrees of "
-            "df_resid, so every variance is NaN.",
-            stacklevel=3,
+            "freedom, so every variance is NaN.",
         )
     table = layout.table(statistics, adata.var_names).add_prefix(f"{key}_")
     if out is True:
         table.attrs = record
         return table
-    changes: dict[Place, Any] = {Place("var", f"{key}_{name}"): None for name in _OPTIONAL_COLUMNS}
-    changes |= {**places.columns(table), Place("uns", key): record}
+    owner = f"linear {key}"
+    changes = writing.without_earlier(adata, owner) | writing.columns(table)
+    results = {owner: changes | {Place("uns", key): record}}
     if layer is not None:
-        changes[layer] = linear_residuals(response, built, fit, layout, n_threads, lazy=bool(lazy))
-    places.write(adata, changes)
+        values = linear_residuals(response, built, fit, layout, n_threads, lazy=bool(lazy))
+        results["linear residuals"] = {layer: values}
+    writing.write(adata, results)
     return None

@@ -1,0 +1,141 @@
+"""The second step: from a model to selected genes. Nothing here writes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from .._analyses.ranking import Ranking, null_deviance, rank_genes, too_small_to_rank
+from .._kernels.compilation import Array
+from .._models.model import Status
+from .fitting import fit_by_batch
+from .flavors import Steps
+from .genes import expression_features
+from .places import Place, annotations, keys, read_record
+from .reuse import LoadedModel
+from .schema import GENE_EXPRESSION_TOTAL, collapsed
+from .writing import Changes, columns, without_earlier
+
+# Columns of scanpy's selections, which would pass for part of this one.
+_STALE = "highly_variable_nbatches", "highly_variable_intersection"
+
+
+class Selection(NamedTuple):
+    table: pd.DataFrame
+    record: dict[str, Any]
+
+    @property
+    def genes(self) -> Array:
+        return np.flatnonzero(self.table["highly_variable"])
+
+    def results(self, adata: AnnData, key: str = "hvg") -> dict[str, Changes]:
+        owner, table = f"selection {key}", self.table
+        changes = without_earlier(adata, owner)
+        if key == "hvg":
+            changes |= {Place("var", name): None for name in _STALE}
+        else:
+            table = table.add_prefix(f"{key}_")
+            table.columns = [name.replace(f"{key}_highly_variable", key) for name in table]
+        return {owner: changes | columns(table) | {Place("uns", key): self.record}}
+
+
+def _candidates(adata: AnnData, mask: Array | None) -> Array:
+    """Other features compete with genes only if the mask leaves no gene."""
+    allowed = np.isin(np.arange(adata.n_vars), mask) if mask is not None else True
+    genes = allowed & expression_features(adata)
+    return genes if genes.any() else np.asarray(allowed)
+
+
+def _deviance(fitted: LoadedModel, steps: Steps) -> Array:
+    counts, model, settings = fitted
+    if settings["method"] == "supplied" or (model.design and len(model.design.columns) > 1):
+        raise ValueError(
+            "The deviance is taken from one rate per gene, as in scry, so it cannot follow a "
+            "design or supplied means. Run `scp.pp.fit_nb` without those, and pass groups as "
+            "`batch`."
+        )
+    group = model.split.astype(np.int64)
+    if steps.batch is not None:
+        group = pd.factorize(group * len(steps.batch.names) + steps.batch.codes)[0]
+    # Only a total bounds its counts, and an antibody's may exceed that of the genes.
+    binomial = settings["size_factors"] in ("", GENE_EXPRESSION_TOTAL)
+    return null_deviance(counts, model.size_factors, group, binomial=binomial)
+
+
+def select(
+    adata: AnnData,
+    fitted: LoadedModel,
+    steps: Steps,
+    *,
+    statistic: str = "variance",
+    least_variance: float = 0.0,
+) -> Selection:
+    if fitted.settings["dispersion"] == "gene" and statistic == "variance":
+        raise ValueError(
+            "Each gene has a dispersion of its own in this model, and that absorbs the variation "
+            "to select for. Fit again with `scp.pp.fit_nb(dispersion='trend')` or another method."
+        )
+    if (fitted.model.status == Status.not_fitted).any():
+        raise ValueError(
+            "The stored model covers only the genes of a `mask`. Drop the other genes first."
+        )
+    if not (n_cells := fitted.model.n_cells):
+        raise ValueError("All these cells are empty, so genes cannot be ranked.")
+    deviance, rules = None, steps.rules
+    if statistic == "deviance":
+        deviance = _deviance(fitted, steps)
+        fitted = fitted._replace(counts=fitted.counts.without_checks())
+    if (batch := steps.batch) is not None:
+        sizes = np.bincount(batch.codes[fitted.model.size_factors > 0], minlength=len(batch.names))
+        fitted = fit_by_batch(adata, fitted, batch, too_small_to_rank(sizes) & (sizes > 0))
+    counts, model, settings = fitted
+    model = model.clipped_at(steps.clip or rules.ranking_clip(np.maximum(model.cells_per_split, 1)))
+    n_top = steps.n_top_genes or rules.n_top_genes
+    table = rank_genes(
+        counts,
+        model,
+        Ranking(adata.var_names, _candidates(adata, steps.mask), n_top, least_variance),
+        n_cells=n_cells,
+        by_split=batch is not None,
+        tighter=np.inf if steps.clip else rules.tighter_clip(model.n_cells),
+        deviance=deviance,
+    )
+    record = {
+        "flavor": "pearson_residuals",
+        "statistic": statistic,
+        "computed_on": counts.matrix.place,
+        "batch": "" if batch is None else batch.source,
+        "clip": collapsed(model.clip),
+        "n_obs": adata.n_obs,
+        "fit_id": settings["fit_id"],
+    }
+    return Selection(table, record)
+
+
+def _is_of_other_cells(adata: AnnData, fitted: LoadedModel) -> bool:
+    record, var = read_record(adata, "hvg"), annotations(adata, "var")
+    if "fit_id" not in record or record["fit_id"] == fitted.settings["fit_id"]:
+        return False
+    if (
+        "highly_variable_rank" not in var
+        or var["highly_variable_rank"][var["highly_variable"].eq(True)].isna().any()
+    ):
+        return False  # The user has replaced it.
+    if "n_obs" in record:
+        return record["n_obs"] != adata.n_obs
+    # Format 1 does not count the cells, but its means show them.
+    return "means" in var and not np.allclose(var["means"], var["nb_total"] / fitted.model.n_cells)
+
+
+def default_mask(adata: AnnData, fitted: LoadedModel) -> Any:
+    """The genes of a PCA whose `mask` was not given."""
+    if "highly_variable" not in keys(adata, "var"):
+        return expression_features(adata)
+    if _is_of_other_cells(adata, fitted):
+        raise ValueError(
+            "`var['highly_variable']` was selected on other cells than these, as before taking a "
+            "subset. Run `scp.pp.highly_variable_genes` again. To keep those genes, pass "
+            "mask='highly_variable'."
+        )
+    return "highly_variable"

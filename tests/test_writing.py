@@ -1,0 +1,113 @@
+"""Only our own entries, and scanpy's standard ones, are ever replaced."""
+
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pytest
+from support import refused, reloaded
+
+import scpearson as scp
+
+NOT_OURS = "would overwrite.*did not write"
+
+
+def test_a_fit_keeps_entries_that_look_like_ours(adata):
+    adata.layers["nb_mean"], adata.obs["nb_split"] = adata.X.copy(), "train"
+    adata.var["nb_slope"] = 7
+    for _ in range(2):
+        scp.pp.recipe(adata, n_comps=2)
+    assert (adata.layers["nb_mean"] != adata.X).nnz == 0
+    assert (adata.obs["nb_split"] == "train").all()
+    assert (adata.var["nb_slope"] == 7).all()
+    with refused(adata, NOT_OURS):
+        scp.pp.fit_nb(adata, split_by="batch")
+    with refused(adata, NOT_OURS):
+        scp.pp.pearson_residuals(adata, mean=np.ones(adata.shape), phi=0, rank=0)
+
+
+def test_supplied_means_in_a_layer_of_that_name_stay_the_users(adata):
+    adata.layers["nb_mean"] = np.ones(adata.shape)
+    scp.pp.pearson_residuals(adata, mean="nb_mean", phi=0, rank=0)
+    scp.pp.fit_nb(adata)
+    assert (adata.layers["nb_mean"] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "keywords"),
+    [
+        (scp.pp.pca, {"out": "spatial"}),
+        (scp.pp.pca, {"out": "rate"}),
+        (scp.pp.pearson_residuals, {"out": "counts"}),
+        (scp.pp.pearson_residuals, {"out": "var.spatial"}),
+        (scp.pp.corrected_counts, {"out": "counts"}),
+        (scp.pp.fit_nb, {"means_out": "counts"}),
+        (scp.pp.highly_variable_genes, {"out": "marker"}),
+        (scp.tl.residual_variance, {"residuals_out": "counts"}),
+        (scp.tl.residual_variance, {"out": "spatial"}),
+    ],
+)
+def test_users_entries_are_not_overwritten(adata, function, keywords):
+    adata.uns["spatial"], adata.layers["counts"] = {"image": np.eye(2)}, adata.X.copy()
+    scp.pp.recipe(adata, n_comps=2)
+    with refused(adata, NOT_OURS):
+        function(adata, **keywords)
+
+
+def test_one_result_does_not_overwrite_another(adata):
+    scp.pp.recipe(adata, n_comps=2)
+    scp.pp.pca(adata, out="mine")
+    with refused(adata, "uses the name 'PCs' itself"):
+        scp.pp.pca(adata, out="PCs")
+    with refused(adata, "holds another result"):
+        scp.pp.pearson_residuals(adata, out="mine")
+
+
+def everything(adata):
+    scp.pp.fit_nb(adata, means_out="mu")
+    scp.pp.recipe(adata, n_comps=2, batch="batch")
+    scp.pp.highly_variable_genes(adata, out="genes")
+    scp.pp.pca(adata, out="axes")
+    scp.pp.pearson_residuals(adata)
+    scp.pp.corrected_counts(adata)
+    scp.tl.residual_variance(adata, residuals_out="e")
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_our_own_entries_are_replaced(adata, tmp_path, suffix):
+    everything(adata)
+    subset = reloaded(adata, tmp_path / f"a.{suffix}")[20:]
+    everything(subset)
+    assert subset.uns["pearson_residuals"]["n_obs"] == subset.n_obs
+
+
+@pytest.mark.parametrize("merge", [None, "first"])
+def test_default_entries_are_replaced_after_a_concat(adata, merge):
+    parts = [adata[:100].copy(), adata[100:].copy()]
+    for each in [*parts, None]:
+        each = anndata.concat(parts, merge=merge) if each is None else each
+        scp.pp.recipe(each, n_comps=2, batch="batch")
+        scp.pp.pearson_residuals(each)
+    assert each.uns["pearson_residuals"]["n_obs"] == adata.n_obs - 1
+
+
+@pytest.mark.parametrize("name", ["glm", "recipe", "supplied"])
+def test_entries_of_format_1_are_replaced(name):
+    adata = anndata.read_h5ad(Path(__file__).parent / "stored" / f"format_1_{name}.h5ad")
+    scp.pp.recipe(adata, n_comps=2)
+    scp.pp.pearson_residuals(adata)
+    scp.tl.residual_variance(adata)
+    assert adata.uns["pearson_residuals"]["method"] == "analytic"
+    assert not {"nb_mean", "nb_design", "nb_phi_raw"} & {*adata.layers, *adata.obsm, *adata.var}
+
+
+def test_a_projection_ends_with_its_coordinates(adata):
+    scp.pp.recipe(reference := adata.copy(), n_comps=2)
+    scp.pp.recipe(adata, n_comps=3)
+    scp.tl.project(adata, reference)
+    assert ("projection" in adata.uns, "pca" in adata.uns, "PCs" in adata.varm) == (1, 0, 0)
+    scp.pp.recipe(adata, n_comps=3)
+    assert "projection" not in adata.uns
+    scp.tl.project(adata, reference, out="mapped")
+    scp.pp.recipe(adata, n_comps=3)
+    assert adata.uns["projection"]["key"] == "mapped"
