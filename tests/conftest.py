@@ -1,3 +1,5 @@
+import os
+
 import matplotlib
 import pytest
 
@@ -18,3 +20,12 @@ def adata():
 def small_blocks(monkeypatch):
     """So that small matrices take many blocks, and both threads."""
     monkeypatch.setattr(scp.settings, "block_bytes", 6000)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "posix: needs fork, signals, links or POSIX file semantics")
+
+
+def pytest_runtest_setup(item):
+    if os.name != "posix" and item.get_closest_marker("posix"):
+        pytest.skip("needs a POSIX system")

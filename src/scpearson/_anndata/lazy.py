@@ -1,15 +1,26 @@
-"""Changing obs and var, also where `anndata.experimental.read_lazy` opened them.
+"""Keeping safe the files that a backed or lazily opened AnnData still reads from.
 
 anndata empties a target before it writes, so writing lazy data over its source destroys it. It
 refuses to write while obs or var is still lazy, and that refusal must outlive our results.
 scanpy's clustering and plots need obs as a DataFrame. So obs is loaded, and var stays lazy.
 """
 
+import os
 from collections.abc import Mapping
+from io import BytesIO
+from pathlib import Path
 from typing import Any
 
+import h5py
+import numpy as np
 import pandas as pd
 from anndata import AnnData
+from anndata.experimental.backed import Dataset2D
+from scipy import sparse
+
+
+def is_dask(value: Any) -> bool:
+    return hasattr(value, "__dask_graph__")
 
 
 def _is_lazy(frame: Any) -> bool:
@@ -22,6 +33,8 @@ def set_annotations(adata: AnnData, axis: str, changes: Mapping[str, Any]) -> No
         adata.obs = adata.obs.copy()
     if _is_lazy(adata.obs) and _is_lazy(adata.var):
         adata.obs = adata.obs.to_memory()
+        if adata.var.true_index_dim != adata.var.index_dim:  # `load_annotation_index=False`
+            adata.var.index = adata.var.true_xr_index.compute()
     frame = getattr(adata, axis)
     columns = frame.ds if _is_lazy(frame) else frame
     for name, values in changes.items():
@@ -29,3 +42,51 @@ def set_annotations(adata: AnnData, axis: str, changes: Mapping[str, Any]) -> No
             frame[name] = values
         elif name in columns:
             del columns[name]
+
+
+def _lazy_elements(value: Any) -> list[Any]:
+    if is_dask(value) or isinstance(value, Dataset2D):
+        return [value]
+    if isinstance(value, Mapping):
+        return [element for each in value.values() for element in _lazy_elements(each)]
+    return []
+
+
+def _paths_in(elements: list[Any]) -> set[Path]:
+    """Dask has no way to ask which files an array reads. But pickling visits all that it holds."""
+    from cloudpickle import Pickler
+
+    paths = set()
+
+    class Visitor(Pickler):
+        def persistent_id(self, value: Any) -> bool | None:
+            """True skips the contents of `value`."""
+            if isinstance(value, h5py.HLObject):
+                paths.add(Path(value.file.filename))
+            elif isinstance(value, Path) or (isinstance(value, str) and os.path.isabs(value)):
+                paths.add(Path(value))
+            elif not (isinstance(value, np.ndarray | pd.Index) or sparse.issparse(value)):
+                return None
+            return True
+
+    Visitor(BytesIO()).dump(elements)
+    return paths
+
+
+def reads_from(adata: AnnData, target: Path) -> bool:
+    """Whether any part of `adata` is still in the existing file or folder `target`."""
+    names = "obs", "var", "layers", "obsm", "varm", "obsp", "varp", "uns"
+    parts = {name: getattr(adata, name) for name in names}
+    if not adata.isbacked:
+        parts["X"] = adata.X
+        if adata.raw is not None:
+            parts["raw"] = {"X": adata.raw.X, "var": adata.raw.var, "varm": adata.raw.varm}
+    elements = _lazy_elements(parts)
+    paths = _paths_in(elements) if elements else set()
+    if adata.isbacked:
+        paths.add(Path(adata.filename))
+    return any(
+        os.path.exists(each) and each.samefile(target)
+        for path in map(Path.resolve, paths)
+        for each in (path, *path.parents)
+    )

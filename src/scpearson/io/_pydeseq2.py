@@ -1,6 +1,6 @@
 """Fits made by PyDESeq2."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from anndata import AnnData
@@ -8,7 +8,81 @@ from anndata import AnnData
 from .._anndata import places
 from .._anndata.guards import public
 from .._anndata.importing import store_regression
+from .._kernels.compilation import Array
 from .._models.design import Design
+
+_NEEDED = (
+    ("obs", "size_factors"),
+    ("obsm", "design_matrix"),
+    ("varm", "LFC"),
+    ("var", "dispersions"),
+)
+
+
+class _DeseqFit(NamedTuple):
+    counts: Array  # samples × genes
+    size_factors: Array
+    design: Design
+    coefficients: Array  # design columns × genes, in natural logs; 0 for all-zero genes
+    phi: Array
+
+
+def _require_supported(dds: Any) -> None:
+    if "size_factors" in dds.obsm and "size_factors" not in dds.obs:
+        raise ValueError(
+            "This DeseqDataSet was fitted by a PyDESeq2 older than 0.5.2. Upgrade with "
+            "`pip install 'pydeseq2>=0.5.2'`, and fit it again."
+        )
+    if missing := [f"{each}.{key}" for each, key in _NEEDED if key not in places.keys(dds, each)]:
+        raise ValueError(
+            f"This DeseqDataSet has not been fitted: it lacks {', '.join(missing)}. "
+            "Run `dds.deseq2()` first."
+        )
+    if "normalization_factors" in dds.layers:
+        raise ValueError(
+            "This fit has a normalisation factor for each gene. Pass its means to "
+            "`scp.pp.pearson_residuals(mean=..., phi=..., design=...)` instead."
+        )
+
+
+def _fitted_counts(dds: Any) -> Array:
+    """The counts after the replacement of outliers, which PyDESeq2 keeps apart from X."""
+    counts = np.array(dds.X)
+    if "replaced" not in dds.var or not dds.var["replaced"].any():
+        return counts
+    if not hasattr(dds, "counts_to_refit"):
+        raise ValueError(
+            "PyDESeq2 replaced outliers in this fit, but the replaced counts are lost when a "
+            "DeseqDataSet is sliced or saved as an AnnData. Pass the object that was fitted."
+        )
+    # A gene that is replaced but not refitted had no counts left.
+    counts[:, dds.var["replaced"].to_numpy(bool)] = 0
+    if (refitted := dds.var["refitted"].to_numpy(bool)).any():
+        counts[:, refitted] = dds.counts_to_refit.X
+    return counts
+
+
+def _read_fit(dds: Any) -> _DeseqFit:
+    _require_supported(dds)
+    size_factors, phi = (
+        dds.obs["size_factors"].to_numpy(float),
+        dds.var["dispersions"].to_numpy(float),
+    )
+    matrix, coefficients = dds.obsm["design_matrix"], np.asarray(dds.varm["LFC"], np.float64).T
+    counts = _fitted_counts(dds)
+    all_zero = ~counts.any(axis=0)
+    if (unfitted := ~all_zero & ~np.isfinite(phi + coefficients.sum(axis=0))).any():
+        raise ValueError(
+            f"PyDESeq2 has no estimate for {dds.var_names[unfitted][0]!r}. Drop such genes first."
+        )
+    design = Design.of(np.asarray(matrix, np.float64), getattr(matrix, "columns", None))
+    return _DeseqFit(
+        counts,
+        size_factors,
+        design,
+        np.where(all_zero, 0, coefficients),
+        np.where(all_zero, 0, phi),
+    )
 
 
 @public
@@ -18,10 +92,16 @@ def from_pydeseq2(dds: Any) -> AnnData:
     The means are size factor × exp(design · LFC), and φ is ``var["dispersions"]``. Residuals are
     not clipped. PyDESeq2 keeps every mean above 0, so only all-zero genes lose observations.
 
+    With seven or more replicates, PyDESeq2 replaces outlying counts and fits those genes again.
+    ``X`` then holds the counts that it fitted, and ``layers["original_counts"]`` the ones that you
+    gave. ``var["replaced"]`` marks the genes. For residuals of the original counts under a fit to
+    them, use ``DeseqDataSet(..., refit_cooks=False)``.
+
     Parameters
     ----------
     dds
-        A ``pydeseq2.dds.DeseqDataSet`` after ``dds.deseq2()``. It is not changed.
+        A ``pydeseq2.dds.DeseqDataSet`` after ``dds.deseq2()``, from PyDESeq2 0.5.2 or later. It
+        is not changed.
 
     Examples
     --------
@@ -35,35 +115,16 @@ def from_pydeseq2(dds: Any) -> AnnData:
     >>> int(scp.pp.pearson_residuals(adata, out=True).df.max())
     10
     """
-    needed = (
-        ("obs", "size_factors"),
-        ("obsm", "design_matrix"),
-        ("varm", "LFC"),
-        ("var", "dispersions"),
-    )
-    if missing := [f"{each}.{key}" for each, key in needed if key not in places.keys(dds, each)]:
-        raise ValueError(
-            f"This is no finished fit: it lacks {', '.join(missing)}. Run `dds.deseq2()` first."
-        )
-    if "normalization_factors" in dds.layers:
-        raise ValueError(
-            "This fit has a normalisation factor for each gene. Pass its means to "
-            "`scp.pp.pearson_residuals(mean=..., phi=..., design=...)` instead."
-        )
-    adata = AnnData(dds.X.copy(), obs=dds.obs.copy(), var=dds.var.copy())
-    matrix, coefficients = dds.obsm["design_matrix"], np.asarray(dds.varm["LFC"], np.float64).T
-    phi, size = dds.var["dispersions"].to_numpy(float), dds.obs["size_factors"].to_numpy(float)
-    all_zero = ~dds.X.any(axis=0)
-    if (unfitted := ~all_zero & ~np.isfinite(phi + coefficients.sum(axis=0))).any():
-        raise ValueError(
-            f"PyDESeq2 has no estimate for {adata.var_names[unfitted][0]!r}. Drop such genes first."
-        )
+    fit = _read_fit(dds)
+    adata = AnnData(fit.counts, obs=dds.obs.copy(), var=dds.var.copy())
+    if not np.array_equal(fit.counts, dds.X):
+        adata.layers["original_counts"] = dds.X.copy()
     store_regression(
         adata,
-        size_factors=size,
-        design=Design.of(np.asarray(matrix, np.float64), getattr(matrix, "columns", None)),
-        coefficients=np.where(all_zero, 0, coefficients),
-        phi=np.where(all_zero, 0, phi),
+        size_factors=fit.size_factors,
+        design=fit.design,
+        coefficients=fit.coefficients,
+        phi=fit.phi,
         method="pydeseq2",
         formula=dds.design if isinstance(getattr(dds, "design", None), str) else "array",
     )
