@@ -1,6 +1,6 @@
 """Install scpearson in an environment beside this file, then run its demo or its tests.
 
-python run.py demo [file.h5ad] [--use layers.counts] [--help]
+python run.py demo [h5ad, zarr, 10x .h5 or 10x folder] [--use layers.counts] [--help]
 python run.py test [options for pytest]
 """
 

@@ -1,57 +1,133 @@
-"""`python -m scpearson`: residuals, variance and df of an h5ad file, or of simulated counts."""
+"""Find the most variable genes and the principal components of a file of counts, and plot them."""
 
 import argparse
 import sys
+import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import anndata
+from anndata import AnnData
 
-from . import datasets, pp
+from . import datasets, io, pl, pp
 from ._models import METHODS
 
+_FORMATS = (
+    "an .h5ad file, a .zarr store, a 10x .h5 file, or a 10x folder (with matrix.mtx.gz, "
+    "features.tsv.gz and barcodes.tsv.gz)"
+)
 
-def _summarise(options: argparse.Namespace) -> None:
-    if options.output and options.output.exists():
-        raise ValueError(f"{options.output} exists. Choose another name for --output.")
-    if options.file and not options.file.is_file():
-        raise ValueError(f"There is no file {options.file}.")
-    if options.file:
-        adata = anndata.read_h5ad(options.file)
-    else:
-        adata = datasets.simulate(n_cells=3000, n_genes=2000, n_groups=4, phi=0.01, rng=0)
-    start = time.perf_counter()
+
+def _read_10x(path: Path) -> AnnData:
+    import scanpy
+
+    readers = getattr(scanpy, "io", scanpy)  # where scanpy 1.13 moved them
+    with warnings.catch_warnings():  # Gene symbols repeat in most 10x files.
+        warnings.filterwarnings("ignore", "Variable names are not unique")
+        adata = readers.read_10x_mtx(path) if path.is_dir() else readers.read_10x_h5(path)
+    adata.var_names_make_unique()
+    return adata
+
+
+def _read(path: Path) -> AnnData:
+    if not path.exists():
+        raise ValueError(f"There is no file {path}.")
+    readers = {".h5ad": anndata.read_h5ad, ".zarr": anndata.read_zarr, ".h5": _read_10x}
+    reader = readers.get(path.suffix.lower(), _read_10x if path.is_dir() else None)
+    if reader is None:
+        raise ValueError(f"Cannot read {path}. The input must be {_FORMATS}.")
+    try:
+        return reader(path)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each reader fails in its own way on another format.
+        raise ValueError(f"Cannot read {path} ({error}). The input must be {_FORMATS}.") from None
+
+
+def _check_new(path: Path | None, option: str) -> None:
+    if path and path.exists():
+        raise ValueError(f"{path} exists. Choose another name for {option}.")
+    if path and not path.parent.is_dir():
+        raise ValueError(f"The folder {path.parent} for {option} does not exist. Create it first.")
+
+
+def _report_residuals(adata: AnnData, options: argparse.Namespace) -> None:
     pp.fit_nb(
         adata, method=options.method, use=options.use, allow_fractional=options.allow_fractional
     )
     pp.pearson_residuals(adata, out=False if options.output else "var.pearson_residuals")
-    seconds = time.perf_counter() - start
-    table = adata.var[["pearson_residuals_variance", "pearson_residuals_df"]]
-    table = table.set_axis(["variance", "df"], axis=1)
-    print(f"{options.file or 'Simulated counts'}: {adata.n_obs:,} cells, {adata.n_vars:,} genes")
-    print(f"Model '{options.method}', in {seconds:.2f} s (a first run also compiles)")
-    print(f"Median residual variance: {table['variance'].median():.3f}. The highest:")
-    print(table.nlargest(5, "variance").round(2).to_string())
+    median = adata.var["pearson_residuals_variance"].median()
+    print(f"Median residual variance: {median:.3f} under the model '{options.method}' (1 is noise)")
     if options.output:
-        adata.write_h5ad(options.output)
+        write = io.write if options.output.suffix in (".h5ad", ".zarr") else AnnData.write_h5ad
+        write(adata, options.output)
         print(f"Wrote {options.output}, with the residuals in layers['pearson_residuals'].")
+
+
+def _report_recipe(adata: AnnData, options: argparse.Namespace) -> None:
+    start = time.perf_counter()
+    pp.recipe(adata, use=options.use, allow_fractional=options.allow_fractional)
+    seconds = time.perf_counter() - start
+    print(
+        f"scp.pp.recipe selected {adata.var['highly_variable'].sum():,} genes and computed "
+        f"{adata.obsm['X_pca'].shape[1]} components in {seconds:.2f} s (a first run also compiles)"
+    )
+    print("Top genes:", ", ".join(adata.var["highly_variable_rank"].nsmallest(10).index))
+
+
+def _save_figure(adata: AnnData, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    genes, cells = figure.subplots(1, 2)
+    pl.residual_variance(adata, ax=genes)
+    scores = adata.obsm["X_pca"][adata.obs["nb_size_factor"].to_numpy() > 0]
+    if scores.shape[1] > 1:
+        cells.scatter(scores[:, 0], scores[:, 1], s=6, alpha=0.5, linewidths=0, rasterized=True)
+    cells.set(xlabel="PC1", ylabel="PC2", title="Cells")
+    cells.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=150, format=path.suffix[1:] or "png")
+    print(f"Saved a figure to {path}")
+
+
+def _run(options: argparse.Namespace) -> None:
+    _check_new(options.output, "--output")
+    _check_new(options.figure, "--figure")
+    if options.file:
+        adata = _read(options.file)
+    else:
+        adata = datasets.simulate(n_cells=3000, n_genes=4000, n_groups=4, phi=0.01, rng=0)
+    print(f"{options.file or 'Simulated counts'}: {adata.n_obs:,} cells, {adata.n_vars:,} genes")
+    _report_residuals(adata, options)
+    _report_recipe(adata, options)
+    _save_figure(
+        adata, options.figure or Path(tempfile.mkdtemp(prefix="scpearson-"), "summary.png")
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scpearson", description=__doc__)
-    parser.add_argument(
-        "file", nargs="?", type=Path, help="an h5ad file; simulated counts if absent"
-    )
+    parser.add_argument("file", nargs="?", type=Path, help=f"{_FORMATS}; simulated if absent")
     parser.add_argument("--use", default="X", help="where the counts are, such as layers.counts")
-    parser.add_argument("--method", default="analytic", choices=METHODS)
+    parser.add_argument(
+        "--method",
+        default="analytic",
+        choices=METHODS,
+        help="the model behind the median residual variance and --output",
+    )
     parser.add_argument("--allow-fractional", action="store_true", help="accept estimated counts")
     parser.add_argument(
-        "--output", type=Path, help="a new h5ad file for the data and the residual layer"
+        "--output", type=Path, help="a new .h5ad or .zarr for the data and the residual layer"
+    )
+    parser.add_argument(
+        "--figure", type=Path, help="a new .png, .pdf or .svg; by default in a temporary folder"
     )
     try:
-        _summarise(parser.parse_args())
+        _run(parser.parse_args())
     except (KeyError, MemoryError, OSError, TypeError, ValueError) as error:
-        message = str(error).replace("allow_fractional=True", "--allow-fractional")
+        message = str(error.args[0] if isinstance(error, KeyError) else error)
+        message = message.replace("allow_fractional=True", "--allow-fractional")
         sys.exit("scpearson: " + message.replace("`use=`", "--use").replace("use=", "--use "))
 
 
