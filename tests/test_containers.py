@@ -17,6 +17,7 @@ from scipy import sparse
 from support import METHODS, analytic_means, assert_residuals, dense, example, refused, save
 
 import scpearson as scp
+import scpearson._blocks.cluster
 from scpearson._blocks import files, matrices
 
 UNEVEN = (1, 0, 100, 3, 136)
@@ -46,7 +47,19 @@ def backed(path):
     return anndata.read_h5ad(path, backed="r")
 
 
+def gzipped(convert=lambda matrix: matrix):
+    def load(adata, folder):
+        adata.X = convert(adata.X)
+        with anndata.settings.override(allow_write_nullable_strings=True):
+            adata.write_h5ad(folder / "a.h5ad", compression="gzip")
+        return backed(folder / "a.h5ad")
+
+    return load
+
+
 CONTAINERS = {
+    "backed gzip": gzipped(),
+    "backed CSC": from_file("a.h5ad", backed, sparse.csc_matrix),
     "backed": from_file("a.h5ad", backed),
     "backed dense": from_file("a.h5ad", backed, dense),
     "lazy h5ad": from_file("a.h5ad", anndata.experimental.read_lazy),
@@ -190,14 +203,8 @@ def test_another_file_at_the_same_path_is_never_read(adata, tmp_path):
     lazy = scp.pp.pearson_residuals(opened, mean=2, phi=0, rank=0, out=True).residuals
     assert_same([lazy], [expected])
     opened.file.close()
-    with pytest.raises(OSError, match="no longer the file"):
+    with pytest.raises(ValueError, match="have changed"):
         lazy.compute()
-
-
-def test_backed_csc_is_refused(adata, tmp_path):
-    adata = from_file("a.h5ad", backed, sparse.csc_matrix)(adata, tmp_path)
-    with pytest.raises(ValueError, match=r"tocsr\(\)"):
-        scp.pp.recipe(adata)
 
 
 def test_bad_count_in_a_dask_array(tmp_path):
@@ -281,7 +288,7 @@ def test_cluster_with_a_dying_worker(tmp_path, monkeypatch):
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         Client(cluster) as client,
     ):
-        for name in ("lazy h5ad", "backed"):
+        for name in ("lazy h5ad", "backed gzip", "backed"):
             (tmp_path / name).mkdir()
             with get_task_stream() as stream:
                 assert_same(
@@ -289,6 +296,8 @@ def test_cluster_with_a_dying_worker(tmp_path, monkeypatch):
                 )
             assert any("summarise" in str(task["key"]) for task in stream.data)
             assert_same(supplied_model(on_disk), expected[2])
+        monkeypatch.setattr(scpearson._blocks.cluster, "_LARGEST_IN_GRAPH", 0)
+        assert_same(supplied_model(on_disk), expected[2])
         paths = [tmp_path / "backed" / "a.h5ad"] * 2
         in_tasks = client.map(lambda path: embed(backed(path)), paths, pure=False)
         assert_same([task.result(100) for task in in_tasks], [embed(with_means())] * 2)

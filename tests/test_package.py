@@ -1,16 +1,15 @@
-"""The package as a whole: its layers, its import and its command line."""
+"""The package as a whole: its layers, its import and its compiled code."""
 
 import ast
 import os
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
-import anndata
-import numpy as np
-from support import save
+import pytest
 
 import scpearson as scp
 
@@ -45,6 +44,29 @@ def test_imports_point_downward():
                 assert not any(part.startswith("_") for part in inner), f"{name} is private"
 
 
+def test_no_module_cycle():
+    """Imports within functions count too."""
+    paths = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in SOURCE.rglob("*.py")
+    }
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in paths.items()
+    }
+    assert "scpearson._blocks.cluster" in graph["scpearson._blocks.passes"]
+    TopologicalSorter(graph).prepare()  # Its CycleError names the modules.
+
+
+def test_no_internals_of_other_packages():
+    for path in SOURCE.rglob("*.py"):
+        for name in imports(path):
+            assert not name.startswith(("numba.cpython", "dask.task_spec")), path
+            assert name.startswith("scpearson") or "._" not in name, f"{path} imports {name}"
+
+
 def python(*arguments, **environment):
     command = sys.executable, *map(str, arguments)
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
@@ -56,31 +78,51 @@ def test_import_is_light():
     assert not loaded & {"dask", "formulaic", "matplotlib", "numba", "scanpy"}
 
 
+# It calls another kernel, which has cache files of its own.
+ONE_KERNEL = """
+import numpy as np
+from scpearson._blocks import parts
+rows = parts.as_sparse(np.array([[0.0, 2, 3]]))
+print(parts.__file__, parts.as_dense(rows)[0, 1:].astype(int).tolist())
+"""
+
+
 def test_runs_with_no_writable_cache(tmp_path):
     """A file stands where each cache folder would go. Unlike permissions, that stops root too."""
     copy = shutil.copytree(SOURCE, tmp_path / "scpearson", ignore=lambda *_: ["__pycache__"])
     (blocker := copy / "_kernels" / "__pycache__").touch()
     folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocker / "cache"))
-    code = "import scpearson.__main__ as module; print(module.__file__); module.main()"
-    result = python("-c", code, PYTHONPATH=str(tmp_path), **folders)
+    result = python("-c", ONE_KERNEL, PYTHONPATH=str(tmp_path), **folders)
     assert str(copy) in result.stdout
-    assert "Median residual variance" in result.stdout, result.stderr
+    assert "[2, 3]" in result.stdout, result.stderr
     assert not list(tmp_path.rglob("*.nbi"))
 
 
-def test_command_line(adata, tmp_path):
-    adata.layers["counts"], adata.X = adata.X, adata.X.log1p()
-    source, output = save(adata, tmp_path / "in.h5ad"), tmp_path / "out.h5ad"
-    command = "-m", "scpearson", source, "--output", output
-    refusal = python(*command)
-    assert (refusal.returncode, output.exists()) == (1, False)
-    assert "layers.counts" in refusal.stderr
-    assert "Traceback" not in refusal.stderr
+@pytest.mark.parametrize("damage", ["*.nbi", "*.nbc", "folders"])
+def test_runs_with_a_bad_cache(tmp_path, damage):
+    python("-c", ONE_KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
+    paths = list(tmp_path.rglob("*.nbi" if damage == "folders" else damage))
+    assert len(paths) >= 3
+    for path in paths:
+        if damage == "folders":  # These can be neither read, replaced nor unlinked.
+            path.unlink()
+            path.mkdir()
+        else:
+            path.write_bytes(path.read_bytes()[:40])
+    result = python("-c", ONE_KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
+    assert "[2, 3]" in result.stdout, result.stderr
+    assert not any(path.is_file() for path in paths)
 
-    assert "240 cells, 120 genes" in python(*command, "--use", "counts").stdout
-    scp.pp.fit_nb(adata, use="counts")
-    np.testing.assert_array_equal(
-        anndata.read_h5ad(output).layers["pearson_residuals"],
-        scp.pp.pearson_residuals(adata, out=True).residuals,
-    )
-    assert "exists" in python(*command, "--use", "counts").stderr
+
+def test_runs_without_compiling():
+    code = """
+import scpearson as scp
+adata = scp.datasets.simulate(60, 30, n_groups=2, rng=0)
+adata.X = adata.X.toarray()
+scp.pp.recipe(adata, n_top_genes=20, n_comps=2)
+print(*adata.uns["pca"]["variance"])
+"""
+    results = [python("-c", code, NUMBA_DISABLE_JIT=each) for each in "01"]
+    compiled, interpreted = (list(map(float, each.stdout.split())) for each in results)
+    assert len(interpreted) == 2, results[1].stderr
+    assert interpreted == pytest.approx(compiled, rel=1e-4)

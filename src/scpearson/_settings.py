@@ -10,6 +10,9 @@ class Settings:
     block_bytes: int = 8 * 2**20
     """How much of a matrix one thread holds at a time."""
 
+    cache_bytes: int = 256 * 2**20
+    """How much of the compact copy of slow input stays in memory. The rest goes to ``TMPDIR``."""
+
     progress: bool = True
     """Whether steps that last over two seconds show a progress bar."""
 

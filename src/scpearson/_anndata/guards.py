@@ -1,6 +1,6 @@
 """What every public function does on the way in and on the way out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import wraps
 from inspect import signature
@@ -10,16 +10,36 @@ from anndata import AnnData
 
 from .._blocks.counts import CountError, Counts
 from .._blocks.matrices import open_matrix
-from .._blocks.passes import EntryError
+from .._blocks.passes import EntryError, keeping_copies
+from .._blocks.resources import count_threads, limited_blas
+from .._blocks.stamps import stamps_of
 from .places import Place, in_memory, keys, read
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+# scanpy's keywords, and ours that may stand for them.
+_OUR_KEYWORDS = {
+    "layer": ("use",),
+    "use_raw": ("use",),
+    "batch_key": ("batch", "split_by"),
+    "mask_var": ("mask",),
+    "key_added": ("out",),
+    "inplace": ("out",),
+    "copy": ("out",),
+}
+
 
 def require_anndata(adata: Any) -> None:
     if hasattr(adata, "mod"):
         raise TypeError("This is a MuData. Pass one modality, such as `mdata['rna']`.")
+    is_list = isinstance(adata, list | tuple) and any(isinstance(each, AnnData) for each in adata)
+    if is_list or hasattr(adata, "adatas"):  # as an AnnCollection has
+        raise TypeError(
+            "Expected one AnnData, not several. Join them with `anndata.concat`. That loads no "
+            "counts if the files are opened lazily: "
+            "`anndata.concat([anndata.experimental.read_lazy(path) for path in paths])`."
+        )
     if not isinstance(adata, AnnData):
         raise TypeError(
             f"Expected an AnnData, not a {type(adata).__name__}. Wrap it: `AnnData(counts)`."
@@ -57,17 +77,41 @@ def _explain(error: EntryError, adata: AnnData) -> ValueError:
     return ValueError(message)
 
 
-def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Check that the first argument is an AnnData, and name bad entries by cell and gene."""
+def _refuse_scanpy_keyword(function: str, keyword: str, parameters: Collection[str]) -> None:
+    ours = next((each for each in _OUR_KEYWORDS[keyword] if each in parameters), None)
+    if keyword in ("inplace", "copy"):
+        advice = (
+            "It writes to the AnnData, unless you pass `out=True`, which returns the result."
+            if ours
+            else "To leave the AnnData as it is, pass `adata.copy()`."
+        )
+    elif keyword == "use_raw" and ours:
+        advice = 'Pass `use="raw"`.'
+    else:
+        advice = f"Use `{ours}=`." if ours else f"It takes: {', '.join(parameters)}."
+    raise TypeError(f"{function}() has no `{keyword}=`, unlike scanpy's functions. {advice}")
 
-    first = next(iter(signature(function).parameters))
+
+def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Check the call, hold BLAS to `n_jobs`, and name bad entries by cell and gene.
+
+    The copies that its passes make of slow input end with the call.
+    """
+    parameters = list(signature(function).parameters)
 
     @wraps(function)
     def guarded(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        adata: Any = arguments[0] if arguments else keywords.get(first)
+        adata: Any = arguments[0] if arguments else keywords.get(parameters[0])
         require_anndata(adata)
+        for keyword in keywords:
+            if keyword in _OUR_KEYWORDS and keyword not in parameters:
+                _refuse_scanpy_keyword(function.__name__, keyword, parameters)
+        if adata.file.is_open:  # Before anndata reads from a changed file, and fails obscurely.
+            stamps_of(adata.file["/"])
+        n_jobs: Any = keywords.get("n_jobs")
         try:
-            return function(*arguments, **keywords)
+            with limited_blas(count_threads(n_jobs)), keeping_copies():
+                return function(*arguments, **keywords)
         except EntryError as error:
             raise _explain(error, adata) from None
 

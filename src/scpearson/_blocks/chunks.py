@@ -1,69 +1,24 @@
-"""Dask arrays as matrices, and the chunks that a task needs for its rows."""
+"""Matrices as nodes of a Dask graph, and the nodes that a task needs for its rows."""
 
-from collections.abc import Sequence
-from itertools import chain, pairwise
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 from uuid import uuid4
 
 import dask
-import dask.array
 import numpy as np
 from dask.delayed import Delayed
-from dask.task_spec import Task
 from scipy import sparse
 
-from .matrices import CSC_ADVICE, Matrix, open_matrix
-from .parts import Part
-from .passes import Window
+from .._kernels.compilation import Array
+from .matrices import DaskMatrix, Matrix, open_matrix
+from .parts import Part, as_sparse, to_scipy
 from .resources import require_memory
+from .store import compact, row_bands
 
-_TYPICAL_NON_ZEROS = 1500  # per cell: a Dask array does not tell how full its chunks are
-
-Band = tuple[slice, list[tuple[Any, int]]]  # rows, and the window of each matrix that holds them
-
-
-class DaskMatrix(Matrix):
-    """A Dask array, as bands: the chunks that share a range of rows."""
-
-    in_memory = False
-
-    def __init__(self, source: dask.array.Array, place: str) -> None:
-        super().__init__(source, place)
-        self.edges = np.cumsum((0, *source.chunks[0]))
-        self.bands = source.to_delayed()
-        graph = dict(self.bands[0, 0].dask)
-        self.loaders = [[graph.get(chunk.key) for chunk in band] for band in self.bands]
-        self.loads_alone = all(
-            isinstance(node, Task) and not node.dependencies for node in chain(*self.loaders)
-        )
-        self.is_sparse = sparse.issparse(dask.array.utils.meta_from_array(source))
-        if self.is_sparse:
-            self.row_bytes = min(self.shape[1], _TYPICAL_NON_ZEROS) * (4 + self.itemsize)
-        if len(source.chunks[1]) > 1:
-            require_memory(
-                2 * max(source.chunks[0]) * self.row_bytes,
-                f"Joining the column chunks of {place}",
-                f"Give it shorter row chunks. If it is a CSC file: {CSC_ADVICE}",
-            )
-
-    def read(self, rows: slice) -> Part:
-        raise TypeError("The rows of a Dask array are read by its scheduler's tasks.")
-
-
-def _join(place: str, *chunks: Any) -> Matrix:
-    if len(chunks) > 1 and any(map(sparse.issparse, chunks)):
-        return open_matrix(sparse.hstack([sparse.csr_array(chunk) for chunk in chunks]), place)
-    return open_matrix(chunks[0] if len(chunks) == 1 else np.hstack(chunks), place)
-
-
-class _Unloaded:
-    """A band that its task loads when it gets there, so that it is never sent and never waits."""
-
-    def __init__(self, place: str, loaders: list[Any]) -> None:
-        self.place, self.loaders = place, loaders
-
-    def load(self) -> Matrix:
-        return _join(self.place, *(loader() for loader in self.loaders))
+Segment = tuple[slice, list[tuple[Any, int]]]  # rows, and the window of each matrix that holds them
+Share = Callable[[Any], Any]  # makes a value available to all tasks
 
 
 def constant(value: Any) -> Delayed:
@@ -71,34 +26,78 @@ def constant(value: Any) -> Delayed:
     return dask.delayed(value, name=f"scpearson-{uuid4().hex}", traverse=False)
 
 
-def as_bands(matrices: Sequence[Matrix], edges: Sequence[int]) -> list[list[Band]]:
-    """For each range between `edges`, its pieces that lie within one band of every matrix."""
-    whole = {id(each): constant(each) for each in matrices if not isinstance(each, DaskMatrix)}
-    joined: dict[tuple[int, int], Delayed] = {}
+def _join(place: str, *chunks: Any) -> Matrix:
+    if len(chunks) == 1:
+        return open_matrix(chunks[0], place)
+    if all(isinstance(chunk, np.ndarray) for chunk in chunks):
+        return open_matrix(np.hstack(chunks), place)
+    parts = (open_matrix(chunk, place).read(slice(0, chunk.shape[0])) for chunk in chunks)
+    return open_matrix(sparse.hstack([to_scipy(as_sparse(part)) for part in parts]), place)
 
-    def window(matrix: Matrix, start: int, stop: int) -> tuple[Any, int]:
-        if not isinstance(matrix, DaskMatrix):
-            return whole[id(matrix)], 0
-        band = int(np.searchsorted(matrix.edges, start, side="right")) - 1
-        if matrix.loads_alone and (start, stop) == tuple(matrix.edges[band : band + 2]):
-            return _Unloaded(matrix.place, matrix.loaders[band]), start
-        if (id(matrix), band) not in joined:
-            joined[id(matrix), band] = dask.delayed(_join)(matrix.place, *matrix.bands[band])
-        return joined[id(matrix), band], int(matrix.edges[band])
 
-    cuts = np.unique(np.concatenate([edges, *chunk_edges(matrices)])).tolist()
-    ranges: list[list[Band]] = [[] for _ in edges[1:]]
-    for start, stop in pairwise(cuts):
-        windows = [window(matrix, start, stop) for matrix in matrices]
+class _PersistedMatrix(Matrix):
+    """Compact bands on a cluster. Dask spills them to disk, and remakes any that it loses."""
+
+    def __init__(self, original: Matrix, edges: Array, bands: list[Delayed]) -> None:
+        self.shape, self.original, self.edges, self.bands = original.shape, original, edges, bands
+
+    def bytes_before(self, rows: slice) -> Array:
+        return self.original.bytes_before(rows)
+
+    def read(self, rows: slice) -> Part:
+        raise TypeError("The rows of a persisted matrix are read by the cluster's tasks.")
+
+
+def _bands(matrix: DaskMatrix | _PersistedMatrix) -> list[Delayed]:
+    """A node for each range between the matrix's edges, which computes to a `Matrix`."""
+    if isinstance(matrix, _PersistedMatrix):
+        return matrix.bands
+    if matrix.chunks.shape[1] > 1:
+        require_memory(
+            2 * np.diff(matrix.edges).max() * matrix.row_bytes,
+            f"Joining the column chunks of {matrix.place}",
+            'Give it shorter row chunks. If it is a CSC file, open it with backed="r".',
+        )
+    return [dask.delayed(_join)(matrix.place, *band) for band in matrix.chunks]
+
+
+@contextmanager
+def cluster_copy(matrix: Matrix, client: Any) -> Iterator[Matrix]:
+    """Have the workers read `matrix` once, and keep it compactly."""
+    if isinstance(matrix, DaskMatrix):
+        edges, tasks = matrix.edges, map(dask.delayed(compact), _bands(matrix))
+    else:
+        shared, ranges = constant(matrix), row_bands(matrix)
+        edges = np.array([0, *(rows.stop for rows in ranges)])
+        tasks = map(dask.delayed(compact), [shared] * len(ranges), ranges)
+    bands = client.persist(list(tasks))
+    try:
+        yield _PersistedMatrix(matrix, edges, bands)
+    finally:
+        client.cancel(bands)
+
+
+def band_edges(matrices: Sequence[Matrix]) -> list[Array]:
+    return [each.edges for each in matrices if isinstance(each, DaskMatrix | _PersistedMatrix)]
+
+
+def as_segments(
+    matrices: Sequence[Matrix], edges: Sequence[int], share: Share
+) -> list[list[Segment]]:
+    """Cut each range between `edges` into segments, which lie within one band of every matrix."""
+    banded = [
+        (each.edges, _bands(each))
+        if isinstance(each, DaskMatrix | _PersistedMatrix)
+        else (np.zeros(1, int), [share(each)])
+        for each in matrices
+    ]
+    ranges: list[list[Segment]] = [[] for _ in edges[1:]]
+    for start, stop in pairwise(np.unique(np.concatenate([edges, *band_edges(matrices)])).tolist()):
+        windows = []
+        for starts, bands in banded:
+            index = np.searchsorted(starts, start, side="right") - 1
+            windows.append((bands[index], int(starts[index])))
         ranges[np.searchsorted(edges, start, side="right") - 1].append(
             (slice(start, stop), windows)
         )
     return ranges
-
-
-def chunk_edges(matrices: Sequence[Matrix]) -> list[Any]:
-    return [matrix.edges for matrix in matrices if isinstance(matrix, DaskMatrix)]
-
-
-def loaded(windows: list[tuple[Any, int]]) -> list[Window]:
-    return [(each.load() if isinstance(each, _Unloaded) else each, at) for each, at in windows]

@@ -1,53 +1,107 @@
-"""HDF5 datasets that can be read after a fork, and in another process."""
+"""Arrays in HDF5 files: inflated on any thread, and readable after a fork or in another process."""
 
 import os
+from contextlib import suppress
+from importlib import import_module
+from itertools import product
+from math import prod
 from typing import Any
 
+import deflate
 import h5py
 import numpy as np
 
 from .._kernels.compilation import Array
 
+_GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
+REOPEN_ADVICE = (
+    "Close it (`adata.file.close()`) and open it again, read-only and by its absolute path. A "
+    "cluster's workers must see the same file there."
+)
 
-def _identity(file: h5py.h5f.FileID) -> int:
-    return os.fstat(file.get_vfd_handle()).st_ino
+
+def load_filters() -> None:
+    """Importing hdf5plugin teaches HDF5 its filters, such as zstd, in this process."""
+    with suppress(ImportError):
+        import_module("hdf5plugin")
 
 
 class FileArray:
     """Reads through the user's own handle while that is open here, and otherwise by path."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
-        self.path, self.name = os.path.abspath(dataset.file.filename), dataset.name
-        self.handle, self.process = dataset.file.id, os.getpid()
-        self.identity = _identity(self.handle)
+        self.name, self.shape, self.dtype = dataset.name, dataset.shape, dataset.dtype
+        self.file, self.process = dataset.file, os.getpid()
+        self.path = os.path.abspath(self.file.filename) if self.file.driver == "sec2" else None
+        self.chunks, self.fill_value = dataset.chunks, dataset.fillvalue
+        layout = dataset.id.get_create_plist()
+        self.filters = [layout.get_filter(index)[0] for index in range(layout.get_nfilters())]
+        if self.chunks:
+            n_chunks = np.ceil(np.divide(self.shape, self.chunks)).prod()
+            self.has_gaps = dataset.id.get_num_chunks() < n_chunks
+        else:
+            self.has_gaps = not dataset.is_virtual and dataset.id.get_storage_size() == 0
+        self.handle: h5py.h5d.DatasetID | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "handle": None}
+        return {**vars(self), "file": None, "handle": None}
 
-    def _file(self) -> h5py.h5f.FileID:
-        if self.handle and self.process == os.getpid():
+    def _open(self) -> h5py.h5d.DatasetID:
+        if not all(map(h5py.h5z.filter_avail, self.filters)):
+            load_filters()
+        if not all(map(h5py.h5z.filter_avail, self.filters)):
+            raise OSError(
+                f"{self.name} is compressed with an HDF5 filter that this process lacks. Install "
+                "hdf5plugin, also on a cluster's workers."
+            )
+        uncached = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)  # The chunk cache only adds a copy.
+        uncached.set_chunk_cache(0, 0, 0)
+        if self.file and (self.process == os.getpid() or self.path is None):
+            self.handle = self.handle or h5py.h5d.open(self.file.id, self.name.encode(), uncached)
             return self.handle
-        advice = (
-            'Open it again, by its absolute path and with backed="r". A cluster\'s workers must '
-            "see the same file there."
-        )
+        if self.path is None:
+            raise OSError(f"The file that holds {self.name} is not open here. {REOPEN_ADVICE}")
         try:
             file = h5py.h5f.open(os.fsencode(self.path), h5py.h5f.ACC_RDONLY)
-        except OSError as error:
-            raise OSError(f"Cannot reopen {self.path}. {advice}") from error
-        if _identity(file) != self.identity:
-            raise OSError(f"{self.path} is no longer the file that was opened. {advice}")
-        return file
+            dataset = h5py.h5d.open(file, self.name.encode(), uncached)
+        except (OSError, KeyError) as error:
+            raise OSError(f"Cannot reopen {self.path}. {REOPEN_ADVICE}") from error
+        if (dataset.shape, dataset.dtype) != (self.shape, self.dtype):
+            raise OSError(f"{self.path} is no longer the file that was opened. {REOPEN_ADVICE}")
+        return dataset
+
+    def _inflate(self, dataset: h5py.h5d.DatasetID, corner: tuple[int, ...]) -> Array:
+        skipped, stored = dataset.read_direct_chunk(corner)
+        applied = [each for index, each in enumerate(self.filters) if not skipped >> index & 1]
+        if _GZIP in applied:
+            try:
+                stored = deflate.zlib_decompress(stored, prod(self.chunks) * self.dtype.itemsize)
+            except deflate.DeflateError:
+                raise OSError(
+                    f"{self.name} in {self.path} is damaged. Copy or download the file again."
+                ) from None
+        values = np.frombuffer(stored, np.uint8)
+        if _SHUFFLE in applied:  # All first bytes come first, then all second bytes, and so on.
+            values = np.stack(list(values.reshape(self.dtype.itemsize, -1)), axis=1)
+        return values.view(self.dtype).reshape(self.chunks)
 
     def __getitem__(self, rows: slice) -> Array:
-        """HDF5 reads on one thread at a time, so this skips its chunk cache and h5py's zeroing."""
-        uncached = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-        uncached.set_chunk_cache(0, 0, 0)
-        dataset = h5py.h5d.open(self._file(), self.name.encode(), uncached)
-        values = np.empty((rows.stop - rows.start, *dataset.shape[1:]), dataset.dtype)
+        dataset, shape = self._open(), (rows.stop - rows.start, *self.shape[1:])
+        values = np.empty(shape, self.dtype)
+        if self.has_gaps:  # HDF5 may leave the places of unwritten chunks untouched.
+            values.fill(self.fill_value)
+        elif self.filters in ([_GZIP], [_SHUFFLE, _GZIP]):  # HDF5 would inflate under its lock.
+            height, *widths = self.chunks
+            tops = range(rows.start - rows.start % height, rows.stop, height)
+            for top, *left in product(tops, *(range(0, shape[1], width) for width in widths)):
+                chunk = self._inflate(dataset, (top, *left))[max(rows.start - top, 0) :]
+                corner = max(top - rows.start, 0), *left
+                target = values[tuple(map(slice, corner, np.add(corner, chunk.shape)))]
+                target[:] = chunk[tuple(map(slice, target.shape))]
+            return values
         stored = dataset.get_space()
-        stored.select_hyperslab((rows.start, 0)[: values.ndim], values.shape)
-        dataset.read(h5py.h5s.create_simple(values.shape), stored, values)
+        stored.select_hyperslab((rows.start, 0)[: values.ndim], shape)
+        dataset.read(h5py.h5s.create_simple(shape), stored, values)
         return values
 
 

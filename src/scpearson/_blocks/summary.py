@@ -21,7 +21,8 @@ class Summary:
     """Named sums and maxima over blocks, and named per-row results.
 
     A function that summarises a block asks for its arrays and adds to them in place. They are
-    made on first use, so a worker pays only for the splits that it meets.
+    made on first use, so a worker pays only for the splits that it meets. A *piece* is the share of
+    a per-row result that covers one range of rows.
     """
 
     def __init__(self, span: slice, lock: AbstractContextManager[Any] | None = None) -> None:

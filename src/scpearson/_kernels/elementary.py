@@ -1,4 +1,4 @@
-"""Vector arithmetic that the compiler does not find by itself: exp, log1p and short rows."""
+"""Vector arithmetic that the compiler does not find by itself: exp, log1p, bits and short rows."""
 
 import math
 from typing import Any
@@ -7,9 +7,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from .compilation import scalar_kernel
+from .compilation import intrinsic_or, scalar_kernel
 
 _LN2 = math.log(2)
 _LN2_HEAD = math.floor(_LN2 * 2**32) / 2**32  # Its product with an exponent is exact.
@@ -20,7 +19,17 @@ _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 _ATANH_SERIES = tuple(2 / power for power in range(21, 0, -2))
 
 
-@intrinsic
+@intrinsic_or(lambda mask: np.uint64((int(mask) & -int(mask)).bit_length() - 1))
+def trailing_zeros(_: Any, mask: Any) -> Any:
+    """The position of the lowest set bit of a uint64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.uint64(types.uint64), generate
+
+
+@intrinsic_or(lambda table, index, values: np.add(table[index], values, out=table[index]))
 def add_to_row(_: Any, table: Any, index: Any, values: Any) -> Any:
     """table[index] += values, as one vector. `table` is C-ordered, with a column per value."""
     if not (table.layout == "C" and table.ndim == 2 and table.dtype == values.dtype):

@@ -1,19 +1,22 @@
-"""The one sparse format that kernels read, and the ways into and out of it."""
+"""The one sparse format that kernels read, and the ways into and out of it.
+
+An output `indptr` has rows + 1 elements and starts with 0. Output `indices` and `data` are flat.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from .compilation import Array, kernel, scalar_kernel
+from .elementary import trailing_zeros
 
 
 class SparseRows(NamedTuple):
     """CSR with no duplicate entries. Zeros may be stored, and indices may be unsorted."""
 
-    indptr: Array  # int64, from 0
-    indices: Array  # uint32: unsigned indices need no test for wrapping around
-    data: Array  # float32 or float64
+    indptr: Array  # (rows + 1,) int64, from 0
+    indices: Array  # (entries,) uint32: unsigned indices need no test for wrapping around
+    data: Array  # (entries,) float32 or float64
     n_columns: int
 
 
@@ -26,7 +29,10 @@ def row(rows: SparseRows, index: int) -> tuple[Array, Array]:
 
 @kernel
 def inspect_indices(indptr: Array, indices: Array) -> tuple[int, bool]:
-    """The largest index, and whether indices rise strictly within each row."""
+    """The largest index, and whether indices rise strictly within each row.
+
+    `indptr` is (rows + 1,), and `indices` (entries,).
+    """
     descents, largest = 0, indices[0] if len(indices) else indices.dtype.type(0)
     following = indices[1:]
     for entry in range(len(following)):
@@ -52,7 +58,7 @@ def has_duplicates(rows: SparseRows) -> bool:
 
 @kernel
 def compress(dense: Array, indptr: Array, indices: Array, data: Array) -> None:
-    """Write the non-zeros of `dense`, found 64 at a time in a bit mask."""
+    """Write the non-zeros of `dense` (rows × columns), found 64 at a time in a bit mask."""
     filled = np.uint64(0)
     one = np.uint64(1)
     for index in range(dense.shape[0]):
@@ -72,7 +78,7 @@ def compress(dense: Array, indptr: Array, indices: Array, data: Array) -> None:
 
 @kernel
 def expand(rows: SparseRows, first: int, out: Array) -> None:
-    """Write the rows from `first` on into `out`, which holds zeros."""
+    """Write the rows from `first` on into `out` (some rows × all columns), which holds zeros."""
     for index in range(len(out)):
         columns, values = row(rows, first + index)
         for entry in range(len(columns)):
@@ -84,6 +90,8 @@ def take(
     rows: SparseRows, chosen: Array, new_column: Array, indptr: Array, indices: Array, data: Array
 ) -> None:
     """Copy the `chosen` rows, renumbering columns and dropping those numbered −1.
+
+    `chosen` is (output rows,), and `new_column` (input columns,).
 
     Every entry is written and only the kept ones are counted, since a branch here would be
     unpredictable. The output therefore needs room for every entry.
@@ -101,7 +109,7 @@ def take(
 
 @kernel
 def find_in_lines(indptr: Array, indices: Array, value: int) -> Array:
-    """For each sorted line, the position of its first index at or above `value`."""
+    """The position (lines,) of the first index at or above `value` in each sorted line."""
     positions = np.empty(len(indptr) - 1, np.int64)
     for line in range(len(positions)):
         low, high = np.int64(indptr[line]), np.int64(indptr[line + 1])
@@ -117,7 +125,11 @@ def find_in_lines(indptr: Array, indices: Array, value: int) -> Array:
 def transpose(
     starts: Array, stops: Array, indices: Array, data: Array, first: int, out: SparseRows
 ) -> None:
-    """Turn stretches of lines into rows: index `first` becomes row 0. `out.indptr` holds zeros."""
+    """Turn stretches of lines into rows: index `first` becomes row 0.
+
+    `starts` and `stops` are (lines,), and bound the stretches in `indices` and `data`. `out` has
+    a column for each line and room for all those entries, and its indptr holds zeros.
+    """
     for line in range(len(starts)):
         for index in indices[starts[line] : stops[line]]:
             out.indptr[np.uint64(index - first + 1)] += 1
@@ -135,7 +147,7 @@ def transpose(
 
 @kernel
 def copy_in_tiles(source: Array, out: Array) -> None:
-    """Copy a column-major matrix into a row-major one without thrashing the cache."""
+    """Copy a column-major matrix into a row-major one of its shape, without thrashing the cache."""
     for start in range(0, out.shape[1], 16):
         for index in range(out.shape[0]):
             for column in range(np.uint64(start), np.uint64(min(start + 16, out.shape[1]))):
