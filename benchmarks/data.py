@@ -1,7 +1,8 @@
 """The real data sets, and larger ones made from them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import anndata
@@ -24,9 +25,9 @@ def bare(adata: AnnData) -> AnnData:
     return AnnData(adata.X, obs=adata.obs.copy(), var=adata.var[[]])
 
 
-def _thinned_copies(kang: AnnData, n_cells: int) -> Iterator[sparse.csr_matrix]:
+def _thinned_copies(kang: AnnData, n_cells: int, seed: int) -> Iterator[sparse.csr_matrix]:
     """Each cell binomially thinned to between 60% and 100%."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     for start in range(0, n_cells, kang.n_obs):
         copy = kang.X[: n_cells - start].copy()
         shares = np.repeat(rng.uniform(0.6, 1, copy.shape[0]), np.diff(copy.indptr))
@@ -40,26 +41,64 @@ def _repeated_obs(kang: AnnData, n_cells: int) -> pd.DataFrame:
     return obs.set_axis(pd.Index(np.arange(n_cells).astype(str), dtype=object))
 
 
-def kang_times_four() -> AnnData:
+@lru_cache(maxsize=1)
+def _thinned_kang(n_cells: int, seed: int = 0) -> AnnData:
     kang = real("kang_ifnb")
-    counts = sparse.vstack(list(_thinned_copies(kang, 4 * kang.n_obs)), format="csr")
-    adata = AnnData(counts, obs=_repeated_obs(kang, counts.shape[0]), var=kang.var)
-    return adata[:, counts.getnnz(axis=0) > 0].copy()
+    counts = sparse.vstack(list(_thinned_copies(kang, n_cells, seed)), format="csr")
+    return AnnData(counts, obs=_repeated_obs(kang, n_cells), var=kang.var)
 
 
-def kang_file(n_cells: int, compression: str | None = None) -> Path:
-    """kang_ifnb thinned up to `n_cells`, written once into the cache."""
-    path = CACHE / f"kang_{n_cells}_{compression or 'plain'}.h5ad"
-    if not path.exists():
+def kang_times_four() -> AnnData:
+    adata = _thinned_kang(4 * real("kang_ifnb").n_obs)
+    return adata[:, adata.X.getnnz(axis=0) > 0].copy()
+
+
+def _written_once(name: str, write: Callable[[Path], None]) -> Path:
+    if not (path := CACHE / name).exists():
         CACHE.mkdir(exist_ok=True)
-        kang, partial = real("kang_ifnb"), path.with_suffix(".partial")
         with anndata.settings.override(allow_write_nullable_strings=True):
-            AnnData(obs=_repeated_obs(kang, n_cells), var=kang.var).write_h5ad(partial)
-        with h5py.File(partial, "a") as file:
-            empty = sparse.csr_matrix((0, kang.n_vars), dtype=np.float32)
-            options = {"compression": compression, "chunks": (2**18,), "indptr_dtype": "int64"}
-            anndata.io.write_elem(file, "X", empty, dataset_kwargs=options)
-            for copy in _thinned_copies(kang, n_cells):
-                anndata.io.sparse_dataset(file["X"]).append(copy)
-        partial.rename(path)
+            write(unfinished := path.with_stem("unfinished"))
+        unfinished.rename(path)
     return path
+
+
+def kang_file(n_cells: int, kind: str = "plain", seed: int = 0) -> Path:
+    """kang_ifnb thinned up to `n_cells`, as anndata writes it.
+
+    `kind` is "plain", "gzip", "csc", "zarr", or "raw": gzip with the counts in `raw`.
+    """
+
+    def write(path: Path) -> None:
+        adata = bare(_thinned_kang(n_cells, seed))
+        if kind == "csc":
+            adata.X = adata.X.tocsc()
+        if kind == "raw":
+            adata.raw, adata.X = adata, sparse.csr_matrix(adata.shape, dtype=np.float32)
+        if kind == "zarr":
+            adata.write_zarr(path)
+        else:
+            adata.write_h5ad(path, compression="gzip" if kind in ("gzip", "raw") else None)
+
+    suffix = "zarr" if kind == "zarr" else "h5ad"
+    return _written_once(f"kang_{n_cells}_{kind}_{seed}.{suffix}", write)
+
+
+def repeated_file(source: Path, repeats: int) -> Path:
+    """An h5ad file whose counts are those of `source` several times, as HDF5 virtual datasets."""
+
+    def write(path: Path) -> None:
+        once = anndata.read_h5ad(source, backed="r")
+        AnnData(obs=_repeated_obs(once, repeats * once.n_obs), var=once.var).write_h5ad(path)
+        with h5py.File(path, "a") as file:
+            counts, group = once.file["X"], file.create_group("X")
+            group.attrs.update({**counts.attrs, "shape": (repeats * once.n_obs, once.n_vars)})
+            lengths = np.tile(np.diff(counts["indptr"]), repeats)
+            group["indptr"] = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+            for name in ("indices", "data"):
+                size = len(counts[name])
+                layout = h5py.VirtualLayout((repeats * size,), counts[name].dtype)
+                for start in range(0, repeats * size, size):
+                    layout[start : start + size] = h5py.VirtualSource(counts[name])
+                group.create_virtual_dataset(name, layout)
+
+    return _written_once(f"{source.stem}_times_{repeats}.h5ad", write)
