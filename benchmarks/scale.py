@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import anndata
+import dask
 import numpy as np
 from anndata import AnnData
 from anndata.experimental import read_lazy
@@ -121,6 +122,7 @@ def ten_million() -> Rows:
 
 def cluster() -> Rows:
     """Two worker processes. The peak is that of the larger."""
+    dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None})
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(n_workers=2, **options) as workers, Client(workers) as client:
         cost, _ = _measure_here(scp.pp.recipe, _backed, ATLAS, "gzip")
