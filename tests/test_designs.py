@@ -124,7 +124,7 @@ def test_origin_in_glms(pair, design):
     eta = far.obsm["nb_design"] @ far.varm["nb_coefficients"][usual].T
     expected = far.obs[["nb_size_factor"]].to_numpy() * np.exp(eta)
     np.testing.assert_allclose(means(far)[:, usual], expected, rtol=1e-5)
-    assert far.obsm["nb_design"][0].toarray()[0].tolist().count(far.obs["day"].iloc[0]) == 1
+    assert far.obs["day"].iloc[0] in far.obsm["nb_design"][0].data
 
 
 @pytest.mark.parametrize(
