@@ -33,8 +33,9 @@ def set_annotations(adata: AnnData, axis: str, changes: Mapping[str, Any]) -> No
         adata.obs = adata.obs.copy()
     if _is_lazy(adata.obs) and _is_lazy(adata.var):
         adata.obs = adata.obs.to_memory()
-        if adata.var.true_index_dim != adata.var.index_dim:  # `load_annotation_index=False`
-            adata.var.index = adata.var.true_xr_index.compute()
+        numbers, names = adata.var.index_dim, adata.var.true_index_dim
+        if numbers != names:  # Under `load_annotation_index=False`, the genes need names too.
+            adata.var = adata.var.ds.compute().swap_dims({numbers: names}).drop_vars(numbers)
     frame = getattr(adata, axis)
     columns = frame.ds if _is_lazy(frame) else frame
     for name, values in changes.items():
