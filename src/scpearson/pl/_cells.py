@@ -1,6 +1,5 @@
 """Plots of one gene, with a point for each cell."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,109 +8,103 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from scipy import stats
 
-from .._analyses.residuals import pearson_block
 from .._anndata import arguments
-from .._anndata.entries import read_matrix
-from .._anndata.genes import read_genes
 from .._anndata.guards import public
-from .._anndata.reuse import load_fit
-from .._anndata.schema import load_settings
-from .._blocks.parts import Block, as_dense, take
-from .._blocks.passes import run, storing
-from .._blocks.resources import count_threads
 from .._kernels.compilation import Array
-from .._models.model import Model, means_of
-from ._style import BLUE, GREY, ORANGE, dots, legend, new_axes
+from .._kernels.residuals import variance
+from ._one_gene import find_gene, under_count_model, under_linear_model
+from ._style import (
+    BLUE,
+    COLORS,
+    GREY,
+    ORANGE,
+    dots,
+    finish,
+    label_points,
+    legend,
+    name_ticks,
+    new_axes,
+    plain_numbers,
+)
+from ._words import describe_model, name_groups
 
-_MAX_CURVES = 10
-
-
-def _one_gene(adata: AnnData, gene: str) -> Array:
-    if not isinstance(gene, str):
-        raise TypeError(f"This plot takes the name of one gene, not a {type(gene).__name__}.")
-    genes = read_genes(adata, [gene])
-    if len(genes) > 1:
-        raise ValueError(
-            f"{len(genes)} genes are called {gene!r}. Call `.var_names_make_unique()` first."
-        )
-    return genes
-
-
-def _describe_cells(model: Model, block: Block) -> Array:
-    parameters = model.parameters(block)
-    columns = as_dense(block.parts[0]), means_of(parameters), parameters.phi[parameters.phi_row]
-    return np.hstack([*columns, pearson_block(model, np.float64, block)])
+_MAX_NAMED_SAMPLES, _MAX_GROUPS = 30, 60
 
 
-def _count_model(adata: AnnData, gene: str, use: Any) -> tuple[pd.DataFrame, Model]:
-    """The gene in the cells that are not empty, indexed by their positions."""
-    counts, model, _ = load_fit(adata, use, None, reuse_model=True).select(_one_gene(adata, gene))
-    values = counts.run(storing("Reading the gene", partial(_describe_cells, model), 4))["matrix"]
-    table = pd.DataFrame(values, columns=["count", "fitted", "phi", "residual"])
-    return table.assign(size=model.size_factors)[model.size_factors > 0], model
+def _quantile(probability: float, cells: pd.DataFrame, amplification: float) -> Array:
+    """Of the negative binomial that has the model's mean and variance."""
+    mu = np.maximum(cells["fitted"].to_numpy(), 1e-100)
+    excess = variance(mu, cells["phi"].to_numpy(), amplification) - mu
+    theta = mu**2 / np.maximum(excess, 1e-10 * mu**2)
+    return stats.nbinom.ppf(probability, theta, theta / (theta + mu))
 
 
-def _column(columns: Array, block: Block) -> Array:
-    return as_dense(take(block.parts[0], columns))[:, 0]
+def _draw_fit(
+    ax: Axes,
+    cells: pd.DataFrame,
+    color: str,
+    labels: tuple[str, str],
+    *,
+    level: float,
+    amplification: float,
+    as_curve: bool,
+) -> None:
+    """The fitted means and their band, with one of the `labels` each."""
+    # A thousand cells, spread along the axis, are enough to draw with.
+    spread = np.unique(np.linspace(0, len(cells) - 1, 1000).astype(int))
+    cells = cells.sort_values("x").iloc[spread]
+    low, high = (_quantile((1 + side * level) / 2, cells, amplification) for side in (-1, 1))
+    if as_curve:
+        ax.fill_between(cells["x"], low, high, color=color, alpha=0.2, linewidth=0, label=labels[1])
+        ax.plot(cells["x"], cells["fitted"], color=color, label=labels[0])
+    else:
+        width, alpha = (8, 0.25) if len(cells) <= _MAX_NAMED_SAMPLES else (1, 0.15)
+        ax.vlines(cells["x"], low, high, color, alpha=alpha, lw=width, label=labels[1], zorder=0)
+        dots(ax, cells["x"], cells["fitted"], color, label=labels[0], marker="D")
 
 
-def _linear_model(adata: AnnData, gene: str, key: str, use: Any) -> pd.DataFrame:
-    record, genes = adata.uns.get(key, {}), _one_gene(adata, gene)
-    if not record.get("residuals"):
-        raise ValueError(
-            f"`uns[{key!r}]` records no linear model with residuals. "
-            "Run `scp.tl.residual_variance` with `residuals_out`."
-        )
-    columns = []
-    for place in (record["use"] if use is None else use, record["residuals"]):
-        matrix, positions = read_matrix(adata, place)
-        job = storing(
-            "Reading the gene",
-            partial(_column, genes if positions is None else positions[genes]),
-            1,
-        )
-        columns.append(run(job, [matrix], count_threads(None))["matrix"])
-    return pd.DataFrame({"fitted": columns[0] - columns[1], "residual": columns[1]}).dropna()
-
-
-def _quantile(probability: float, cells: pd.DataFrame) -> Array:
-    theta = 1 / np.maximum(cells["phi"].to_numpy(), 1e-10)
-    return stats.nbinom.ppf(probability, theta, theta / (theta + cells["fitted"].to_numpy()))
-
-
-def _stratum_name(adata: AnnData, model: Model, cell: int) -> str:
-    """The cell's split, and the columns of the design that it has."""
-    splits = load_settings(adata)["splits"]
-    names = [str(splits[model.split[cell]])] if len(splits) else []
-    if model.design is not None:
-        row = model.design.matrix[[cell]]
-        for column, value in zip(row.indices, row.data, strict=True):
-            if (name := model.design.columns[column]) != "Intercept":
-                names.append(name if value == 1 else f"{name} = {value:g}")
-    return ", ".join(names) or "baseline"
+def _side_by_side(codes: Array, size: pd.Series) -> Array:
+    """Each group's log depths are spread over a slot about its code."""
+    depth = pd.Series(np.log(size.to_numpy()))
+    low, high = (depth.groupby(codes).transform(end) for end in ("min", "max"))
+    return codes + 0.8 * ((depth - low) / (high - low) - 0.5).fillna(0).to_numpy()
 
 
 @public
 def gene_fit(
-    adata: AnnData, gene: str, *, level: float = 0.95, use: Any = None, ax: Axes | None = None
+    adata: AnnData,
+    gene: str,
+    *,
+    level: float = 0.95,
+    gene_symbols: Any = None,
+    use: Any = None,
+    ax: Axes | None = None,
+    show: bool | None = None,
 ) -> Axes:
     """One gene's counts against depth, with its fitted mean and the band that should hold them.
 
-    Each group or split gets a curve. Where the mean depends on more than that, as with a
-    continuous covariate or supplied means, cells get a mark and a bar each.
+    Each group of the design, and each split, gets a curve. From five groups on they stand side by
+    side, each with its cells in order of depth. Up to 30 samples, as in bulk data, are shown one
+    by one under their names. Where the mean depends on more than group and depth, as with a
+    continuous covariate or supplied means, each cell gets a mark and a bar in place of a curve.
 
     Parameters
     ----------
     adata
-        With a model from :func:`~scpearson.pp.fit_nb`.
+        With a model from :func:`~scpearson.pp.fit_nb` or :func:`~scpearson.pp.recipe`.
     gene
         Its name.
     level
-        The band runs between the negative-binomial quantiles that hold this share of the counts.
+        The share of the counts that the band should hold. It runs between two quantiles of the
+        negative binomial with the model's mean and variance.
+    gene_symbols
+        A var column in which to look up ``gene``, such as ``"feature_name"``.
     use
         Where the counts are, if they have moved since the fit.
     ax
         The axes to draw into.
+    show
+        ``True`` shows the figure. The axes are returned either way.
 
     Examples
     --------
@@ -120,38 +113,60 @@ def gene_fit(
     >>> scp.pp.fit_nb(adata)
     >>> ax = scp.pl.gene_fit(adata, "gene_7")
     """
-    tail = (1 - arguments.number(level, "level", 0, 1, "()")) / 2
-    table, model = _count_model(adata, gene, use)
-    ax = new_axes(ax, "Size factor (depth)", "Count", gene)
-    ax.set_xscale("log")
-    has_curves = (
-        model.strata is not None
-        and len(model.strata.split) <= _MAX_CURVES
-        and len(table) > 3 * len(model.strata.split)
+    level = arguments.number(level, "level", 0, 1, "()")
+    table, (_, model, settings) = under_count_model(
+        adata, find_gene(adata, gene, gene_symbols), use
     )
-    strata = model.strata.code[table.index] if model.strata and has_curves else np.zeros(len(table))
-    groups = table.groupby(strata)
-    for number, (_, cells) in enumerate(groups):
-        color, name = BLUE, "fitted mean"
-        if groups.ngroups > 1:
-            color, name = f"C{number}", _stratum_name(adata, model, cells.index[0])
-            dots(ax, cells["size"], cells["count"], color, len(table))
-        else:
-            dots(ax, cells["size"], cells["count"], GREY, label="counts")
-        # A thousand cells, spread over the depths, are enough to draw with.
-        cells = cells.sort_values("size").iloc[
-            np.unique(np.linspace(0, len(cells) - 1, 1000).astype(int))
+    if table.empty:
+        raise ValueError("All these cells are empty, so there is nothing to plot.")
+    codes, names = name_groups(adata, settings, model, table.index.to_numpy())
+    has_curves = model.strata is not None and len(table) > 3 * len(names)
+    if len(table) <= _MAX_NAMED_SAMPLES:
+        order = np.argsort(codes, kind="stable")
+        table, x_label = table.iloc[order].assign(x=np.arange(len(table))), "Sample"
+        ticks = [
+            f"{sample} ({names[code]})" if len(names) > 1 else sample
+            for sample, code in zip(adata.obs_names[table.index], codes[order], strict=True)
         ]
-        band = cells["size"], _quantile(tail, cells), _quantile(1 - tail, cells)
-        band_label = f"{level:.0%} band" if number == 0 else ""
-        if has_curves:
-            ax.fill_between(*band, color=color, alpha=0.2, linewidth=0, label=band_label)
-            ax.plot(cells["size"], cells["fitted"], color=color, label=name)
-        else:
-            ax.vlines(*band, color=BLUE, alpha=0.25, label=band_label, zorder=0)
-            dots(ax, cells["size"], cells["fitted"], BLUE, label=name, marker="D")
-    legend(ax)
-    return ax
+        codes, has_curves = np.zeros_like(codes), False
+    elif (len(COLORS) if has_curves else 1) < len(names) <= _MAX_GROUPS:
+        table = table.assign(x=_side_by_side(codes, table["size"]))
+        ticks, x_label = names, "Within each group, depth rises to the right"
+    else:
+        table, ticks, x_label = table.assign(x=table["size"]), [], "Size factor (depth)"
+        if len(names) > _MAX_GROUPS:
+            codes, has_curves = np.zeros_like(codes), False
+
+    title = f"{gene}\n{describe_model(adata, settings)}"
+    ax, groups = new_axes(ax, x_label, "Count", title, ticks=ticks), table.groupby(codes)
+    is_overlaid = groups.ngroups > 1 and not ticks
+    if not is_overlaid:
+        color = "black" if len(table) <= _MAX_NAMED_SAMPLES else GREY
+        dots(ax, table["x"], table["count"], color, label="counts")
+    for code, (_, cells) in enumerate(groups):
+        color, labels = BLUE, ("", "") if code else ("fitted mean", f"{level:.0%} band")
+        if is_overlaid:
+            color, labels = COLORS[code], (names[code], labels[1])
+            dots(ax, cells["x"], cells["count"], color, len(table))
+        _draw_fit(
+            ax,
+            cells,
+            color,
+            labels,
+            level=level,
+            amplification=model.amplification,
+            as_curve=has_curves,
+        )
+    if ticks:
+        name_ticks(ax, ticks)
+    else:
+        ax.set_xscale("log")
+    if table["count"].max() > max(20, 10 * table["count"].quantile(0.25)):
+        ax.set_yscale("symlog", linthresh=1, linscale=0.4)  # or a few cells flatten all the rest
+        ax.set_ylim(0.7 * ax.dataLim.y0 - 0.3, 1.3 * ax.dataLim.y1)
+    plain_numbers(ax)
+    legend(ax, outside=True)
+    return finish(ax, show)
 
 
 @public
@@ -161,10 +176,14 @@ def residuals(
     *,
     against: Any = None,
     model: str = "nb",
+    gene_symbols: Any = None,
     use: Any = None,
     ax: Axes | None = None,
+    show: bool | None = None,
 ) -> Axes:
     """One gene's residuals against its fitted values or a covariate, with their local means.
+
+    Where the model fits, the means stay close to zero. Up to 30 samples are named.
 
     Parameters
     ----------
@@ -178,10 +197,14 @@ def residuals(
         ``"nb"`` for the Pearson residuals of the stored count model. ``"lm"``, or the ``out`` key
         of another linear model, for those that :func:`~scpearson.tl.residual_variance` wrote to
         ``residuals_out``.
+    gene_symbols
+        A var column in which to look up ``gene``, such as ``"feature_name"``.
     use
         Where the counts or values are, if they have moved since the fit.
     ax
         The axes to draw into.
+    show
+        ``True`` shows the figure. The axes are returned either way.
 
     Examples
     --------
@@ -190,10 +213,11 @@ def residuals(
     >>> scp.pp.fit_nb(adata)
     >>> ax = scp.pl.residuals(adata, "gene_7", against="group")
     """
+    position = find_gene(adata, gene, gene_symbols)
     table = (
-        _count_model(adata, gene, use)[0]
+        under_count_model(adata, position, use)[0]
         if model == "nb"
-        else _linear_model(adata, gene, model, use)
+        else under_linear_model(adata, position, model, use)
     )
     x, label = table["fitted"], "Fitted value"
     if against is not None:
@@ -213,15 +237,19 @@ def residuals(
         bins = (x.rank(method="max") - 1) * np.clip(len(x) // 10, 2, 20) // len(x)
         means = x.groupby(bins).mean(), y.groupby(bins).mean()
         ax.plot(*means, "o-", color=ORANGE, markersize=3, label="local mean")
+        if against is None and model == "nb" and x.max() > 10 * x.min() > 0:
+            ax.set_xscale("log")
     else:
         codes, names = pd.factorize(x, sort=True)
-        dots(ax, codes + np.random.default_rng(0).uniform(-0.3, 0.3, len(codes)), y, GREY)
+        x = codes + np.random.default_rng(0).uniform(-0.3, 0.3, len(codes))
+        dots(ax, x, y, GREY)
         positions = np.arange(len(names))
         ax.hlines(
             y.groupby(codes).mean(), positions - 0.4, positions + 0.4, color=ORANGE, label="mean"
         )
-        ax.set_xticks(
-            positions, [str(name) for name in names], rotation=45, ha="right", parse_math=False
-        )
-    legend(ax)
-    return ax
+        name_ticks(ax, names)
+    plain_numbers(ax)
+    legend(ax, outside=True)
+    if len(y) <= _MAX_NAMED_SAMPLES:
+        label_points(ax, x, y, adata.obs_names[y.index])
+    return finish(ax, show)

@@ -1,56 +1,59 @@
 """Plots with a point for each gene."""
 
+from typing import Any
+
 import numpy as np
 from anndata import AnnData
 from matplotlib.axes import Axes
 
 from .._anndata import arguments
+from .._anndata.genes import gene_labels
 from .._anndata.guards import public
-from .._anndata.places import annotations
 from .._anndata.schema import load_fields, load_settings
-from .._kernels.compilation import Array
 from .._models.model import Status
-from ._style import BLUE, GREY, ORANGE, dots, legend, new_axes
-
-
-def _name_points(ax: Axes, x: Array, y: Array, names: list[str]) -> None:
-    """Stack the names beside the plot's highest points, so that none hides another."""
-    ax.autoscale_view()
-    places = (ax.transScale + ax.transLimits).transform(np.column_stack([x, y]))
-    ax.scatter(x, y, s=14, facecolors="none", edgecolors="black", linewidths=0.5)
-    taken: list[tuple[float, float, float]] = []
-    for name, point, (left, height) in zip(names, zip(x, y, strict=True), places, strict=True):
-        width = 0.016 * len(name)
-        left = left + 0.015 if left + width < 0.98 else left - width - 0.015
-        while any(left < b and a < left + width and abs(height - h) < 0.035 for a, b, h in taken):
-            height -= 0.01
-        taken.append((left, left + width, height))
-        line = {"arrowstyle": "-", "linewidth": 0.4, "color": "black", "shrinkA": 0, "shrinkB": 1}
-        ax.annotate(
-            name,
-            point,
-            (left, height),
-            textcoords="axes fraction",
-            arrowprops=line,
-            va="center",
-            fontsize=7,
-            parse_math=False,
-        )
+from ._dispersions import means_and_estimates
+from ._style import BLUE, GREY, ORANGE, dots, finish, label_points, legend, new_axes, plain_numbers
+from ._variances import current_variances
+from ._words import describe_model
 
 
 @public
-def residual_variance(adata: AnnData, *, n_labels: int = 10, ax: Axes | None = None) -> Axes:
+def residual_variance(
+    adata: AnnData,
+    *,
+    n_labels: int = 10,
+    key: str | None = None,
+    gene_symbols: Any = None,
+    use: Any = None,
+    ax: Axes | None = None,
+    show: bool | None = None,
+) -> Axes:
     """Residual variance against mean count, with the selected genes marked and the top ones named.
+
+    A gene that varies only as the model expects lies near the dashed line at 1. The variances are
+    always those of the stored model: from its gene selection if it has one, or else from
+    :func:`~scpearson.pp.pearson_residuals`, or else computed for the plot and not stored. The title
+    says which. The named genes are those that the selection ranked first, which need not be the
+    highest in the plot, above all with ``statistic="deviance"``.
 
     Parameters
     ----------
     adata
-        After :func:`~scpearson.pp.highly_variable_genes` or :func:`~scpearson.pp.recipe`. After
-        :func:`~scpearson.pp.pearson_residuals` alone, its variances are shown, with no selection.
+        With a model from :func:`~scpearson.pp.fit_nb` or :func:`~scpearson.pp.recipe`. Without a
+        model, scanpy's selection by Pearson residuals is shown.
     n_labels
         How many genes to name.
+    key
+        Which result to show, if there are several: ``"hvg"``, ``"pearson_residuals"``, or the name
+        that you gave as ``out``.
+    gene_symbols
+        A var column with the names to show, such as ``"feature_name"``.
+    use
+        Where the counts are, if they have moved since the fit and the variances must be computed.
     ax
         The axes to draw into.
+    show
+        ``True`` shows the figure. The axes are returned either way.
 
     Examples
     --------
@@ -59,55 +62,66 @@ def residual_variance(adata: AnnData, *, n_labels: int = 10, ax: Axes | None = N
     >>> scp.pp.recipe(adata, n_top_genes=50)
     >>> ax = scp.pl.residual_variance(adata, n_labels=5)
     """
-    var, n_labels = annotations(adata, "var"), arguments.whole_number(n_labels, "n_labels", 0)
-    if {"means", "residual_variances", "highly_variable"} <= set(var):
-        mean, variance = var["means"].to_numpy(), var["residual_variances"].to_numpy()
-        selected = var["highly_variable"].to_numpy(bool)
-    elif "pearson_residuals_variance" in var:
-        mean = (
-            var["nb_total"].to_numpy() / load_settings(adata)["n_obs"]
-            if "nb_total" in var
-            else None
-        )
-        variance, selected = var["pearson_residuals_variance"].to_numpy(), np.zeros(len(var), bool)
-    else:
-        mean = None
-    if mean is None:
-        raise ValueError(
-            "There are no variances of Pearson residuals to plot. "
-            "Run `scp.pp.highly_variable_genes` first."
-        )
+    n_labels = arguments.whole_number(n_labels, "n_labels", 0)
+    names, found = gene_labels(adata, gene_symbols), current_variances(adata, key, use)
+    mean, variance, selected = found.mean, found.variance, found.selected
     shown = (mean > 0) & (variance > 0)
-    ax = new_axes(ax, "Mean count", "Residual variance")
+    ax = new_axes(ax, "Mean count", found.axis_label, found.title)
     ax.set(xscale="log", yscale="log")
     ax.axhline(1, color="black", linewidth=0.6, linestyle="--")
     for genes, color, label in (
         (shown & ~selected, GREY, "other genes"),
-        (shown & selected, BLUE, "selected"),
+        (
+            shown & selected,
+            BLUE,
+            f"selected by {found.ranked_by}" if found.ranked_by else "selected",
+        ),
     ):
-        dots(ax, mean[genes], variance[genes], color, len(var), label=f"{label} ({genes.sum():,})")
-    candidates = np.flatnonzero(shown & selected if selected.any() else shown)
-    top = candidates[np.argsort(-variance[candidates], kind="stable")[:n_labels]]
-    _name_points(ax, mean[top], variance[top], [str(name) for name in var.index[top]])
+        dots(
+            ax, mean[genes], variance[genes], color, shown.sum(), label=f"{label} ({genes.sum():,})"
+        )
+    plain_numbers(ax)
     if selected.any():
         legend(ax)
-    return ax
+    candidates = shown & selected if selected.any() else shown
+    top = found.order[candidates[found.order]][:n_labels]
+    if len(top):
+        bottom, ceiling = ax.get_ylim()
+        ax.set_ylim(top=ceiling * (ceiling / bottom) ** 0.22)  # room for the names
+    label_points(ax, mean[top], variance[top], names[top])
+    return finish(ax, show)
 
 
 @public
-def dispersion(adata: AnnData, *, split: str | None = None, ax: Axes | None = None) -> Axes:
-    """Each gene's raw estimate of φ, and the φ that the model uses, against its mean count.
+def dispersion(
+    adata: AnnData,
+    *,
+    split: str | None = None,
+    use: Any = None,
+    ax: Axes | None = None,
+    show: bool | None = None,
+) -> Axes:
+    """Each gene's own estimate of φ = 1/θ, and the φ that the model uses, against its mean count.
 
-    The axis is linear close to zero, so that Poisson genes (φ = 0) show.
+    An estimated trend should run through the genes' own estimates. A fixed value, such as the
+    default θ = 100, stands for technical noise alone. Biology adds to that, so it should lie at or
+    below the lowest estimates of the abundant genes. Those of rare genes say little.
+
+    Where the fit estimated no dispersions, they are estimated here from the residuals, by the
+    method of moments. The axis is linear close to zero, so that Poisson genes (φ = 0) show.
 
     Parameters
     ----------
     adata
-        With a model from :func:`~scpearson.pp.fit_nb`. Only estimated dispersions have raw values.
+        With a model from :func:`~scpearson.pp.fit_nb` or :func:`~scpearson.pp.recipe`.
     split
         For a model with ``split_by``: the sample to show. The first by default.
+    use
+        Where the counts are, if they have moved since the fit.
     ax
         The axes to draw into.
+    show
+        ``True`` shows the figure. The axes are returned either way.
 
     Examples
     --------
@@ -117,21 +131,31 @@ def dispersion(adata: AnnData, *, split: str | None = None, ax: Axes | None = No
     >>> ax = scp.pl.dispersion(adata)
     """
     settings = load_settings(adata)
-    model, names = load_fields(adata, settings), [str(name) for name in settings["splits"]]
+    fields, names = load_fields(adata, settings), [str(name) for name in settings["splits"]]
     if "entry_dispersion" in settings:
-        raise ValueError("This model has a dispersion for each entry, not for each gene.")
+        raise ValueError(
+            "This model has a dispersion for each cell and gene, and the plot needs one per gene. "
+            "`scp.pl.residual_variance` shows how well it fits."
+        )
     if split is not None and not names:
         raise ValueError("This model was fitted without `split_by`, so leave out `split`.")
     index = 0 if split is None else names.index(arguments.choice(str(split), "split", names))
-    mean = annotations(adata, "var")["nb_total"].to_numpy() / settings["n_obs"]
-    shown = (model["status"][index] < Status.few_cells) & (mean > 0)
-    ax = new_axes(ax, "Mean count", "Dispersion φ", names[index] if names else "")
+    raw = fields.get("phi_raw")
+    raw = raw[index] if raw is not None and np.isfinite(raw[index]).any() else None
+    mean, own = means_and_estimates(adata, settings, index, raw, use)
+    shown = (fields["status"][index] < Status.few_cells) & (mean > 0)
+    used, label = fields["phi"][index, shown], "used by the model"
+    if len(distinct := np.unique(used)) == 1:
+        label += f": θ = {1 / distinct[0]:.4g}" if distinct[0] else ": Poisson"
+
+    title = describe_model(adata, settings) + (f"\n{names[index]}" if names else "")
+    ax = new_axes(ax, "Mean count", "Dispersion φ = 1/θ", title)
     ax.set_xscale("log")
     ax.set_yscale("symlog", linthresh=1e-3, linscale=0.5)
-    raw = model.get("phi_raw")
-    if raw is not None and np.isfinite(raw[index]).any():
-        dots(ax, mean[shown], raw[index, shown], GREY, label="raw estimate")
-    dots(ax, mean[shown], model["phi"][index, shown], ORANGE, label="used")
+    if own is not None:
+        dots(ax, mean[shown], own[shown], GREY, label="each gene's own estimate")
+    dots(ax, mean[shown], used, ORANGE, label=label)
     ax.set_ylim(bottom=-2e-4)
+    plain_numbers(ax)
     legend(ax)
-    return ax
+    return finish(ax, show)
