@@ -18,6 +18,7 @@ from ._style import (
     COLORS,
     GREY,
     ORANGE,
+    PALE_BLUE,
     dots,
     finish,
     label_points,
@@ -48,6 +49,7 @@ def _draw_fit(
     level: float,
     amplification: float,
     as_curve: bool,
+    n_cells: int,
 ) -> None:
     """The fitted means and their band, with one of the `labels` each."""
     # A thousand cells, spread along the axis, are enough to draw with.
@@ -58,9 +60,10 @@ def _draw_fit(
         ax.fill_between(cells["x"], low, high, color=color, alpha=0.2, linewidth=0, label=labels[1])
         ax.plot(cells["x"], cells["fitted"], color=color, label=labels[0])
     else:
-        width, alpha = (8, 0.25) if len(cells) <= _MAX_NAMED_SAMPLES else (1, 0.15)
-        ax.vlines(cells["x"], low, high, color, alpha=alpha, lw=width, label=labels[1], zorder=0)
-        dots(ax, cells["x"], cells["fitted"], color, label=labels[0], marker="D")
+        # The bars are opaque, since many translucent ones would add up and hide the counts.
+        width = 8 if n_cells <= _MAX_NAMED_SAMPLES else 1
+        ax.vlines(cells["x"], low, high, PALE_BLUE, linewidth=width, label=labels[1], zorder=0)
+        dots(ax, cells["x"], cells["fitted"], color, n_cells, label=labels[0], marker="D")
 
 
 def _side_by_side(codes: Array, size: pd.Series) -> Array:
@@ -156,6 +159,7 @@ def gene_fit(
             level=level,
             amplification=model.amplification,
             as_curve=has_curves,
+            n_cells=len(table),
         )
     if ticks:
         name_ticks(ax, ticks)

@@ -78,7 +78,12 @@ def residual_variance(
         ),
     ):
         dots(
-            ax, mean[genes], variance[genes], color, shown.sum(), label=f"{label} ({genes.sum():,})"
+            ax,
+            mean[genes],
+            variance[genes],
+            color,
+            int(shown.sum()),
+            label=f"{label} ({genes.sum():,})",
         )
     plain_numbers(ax)
     if selected.any():

@@ -15,7 +15,7 @@ from .._kernels.compilation import Array
 
 Drawn = TypeVar("Drawn")
 
-GREY, BLUE, ORANGE = "#9a9a9a", "#0072b2", "#d55e00"
+GREY, BLUE, PALE_BLUE, ORANGE = "#9a9a9a", "#0072b2", "#cce3f0", "#d55e00"
 COLORS = BLUE, ORANGE, "#009e73", "#cc79a7"  # distinct to the colour-blind too
 _LABEL_ORDERS = None, 0, 1, 2, 3, 4  # as given, and then the seeds of shuffles
 _MAX_LABELS_TO_REORDER = 30
@@ -43,7 +43,12 @@ def dots(ax: Axes, x: Any, y: Any, color: str, n_total: int = 0, **keywords: Any
 def name_ticks(ax: Axes, names: Iterable[Any]) -> None:
     """At 0, 1, 2 and so on."""
     names = [str(name) for name in names]
-    style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": "small"}
+    style: dict[str, Any] = {
+        "rotation": 45,
+        "ha": "right",
+        "rotation_mode": "anchor",
+        "fontsize": "small",
+    }
     fits_level = len(names) * max(map(len, names), default=0) <= 36
     ax.set_xticks(range(len(names)), names, parse_math=False, **({} if fits_level else style))
     ax.set_xlim(-0.6, len(names) - 0.4)
@@ -68,9 +73,9 @@ def plain_numbers(ax: Axes) -> None:
 
 def legend(ax: Axes, *, outside: bool = False) -> None:
     """`outside` is for axes that dots may fill, where a key would pass for data."""
-    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if outside else {}
     # Asking for "best" by name keeps matplotlib from warning that it is slow.
-    box = ax.legend(frameon=False, fontsize="small", **{"loc": "best"} | place)
+    place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if outside else {"loc": "best"}
+    box = ax.legend(frameon=False, fontsize="small", **place)
     plt.setp(box.get_texts(), parse_math=False)
     for handle in box.legend_handles:
         if hasattr(handle, "set_sizes"):
@@ -103,12 +108,13 @@ def label_points(ax: Axes, x: Any, y: Any, names: Iterable[Any]) -> None:
     if not (names := [str(name) for name in names]):
         return
     points = np.column_stack([x, y]).astype(float)
-    ax.scatter(*points.T, s=14, facecolors="none", edgecolors="black", linewidths=0.5)
+    ax.scatter(x, y, s=14, facecolors="none", edgecolors="black", linewidths=0.5)
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # The labels' lines must not move the limits.
     obstacles = np.vstack([points, _occupied(ax)])
     guides = _guide_lines(ax)
+    untyped: Any = textalloc.allocate  # Its annotations refuse its own defaults.
     allocate = partial(
-        textalloc.allocate,
+        untyped,
         ax,
         points[:, 0],
         points[:, 1],

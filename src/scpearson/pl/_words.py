@@ -85,9 +85,9 @@ def name_groups(
     keys = [model.split[cells], *(pd.factorize(c, sort=True)[0] for _, c in variables.items())]
     # obs does not tell the strata apart if the design was an array, or its columns are gone.
     is_named = strata is None or len(np.unique(keys, axis=1).T) == len(np.unique(strata))
-    _, first, codes = np.unique(
-        keys if is_named else np.atleast_2d(strata), axis=1, return_index=True, return_inverse=True
-    )
+    if strata is not None and not is_named:
+        keys = [strata]
+    _, first, codes = np.unique(keys, axis=1, return_index=True, return_inverse=True)
     names = []
     for cell in cells[first]:
         split = [str(settings["splits"][model.split[cell]])] if len(settings["splits"]) else []
