@@ -9,6 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from ._analyses import residuals as blocks
+from ._analyses.quantile import Uniforms, quantile_block
 from ._anndata import arguments
 from ._anndata.designs import read_regressors
 from ._anndata.embedding import nuisance_design
@@ -19,10 +20,11 @@ from ._blocks.passes import storing
 
 __all__ = ["fitted_means", "residuals"]
 
-_KINDS = {
+_KINDS: dict[str, Callable[..., Any]] = {
     "pearson": blocks.pearson_block,
     "deviance": blocks.deviance_block,
     "response": blocks.response_block,
+    "quantile": quantile_block,
 }
 
 
@@ -37,6 +39,7 @@ def _fetch(
     n_jobs: int | None,
     clip: float | None = None,
     regress_out: Any = None,
+    uniforms: Uniforms | None = None,
 ) -> pd.DataFrame:
     wanted, dtype = read_genes(adata, genes, gene_symbols), arguments.float_dtype(dtype)
     labels, regressors = gene_labels(adata, gene_symbols), read_regressors(adata, regress_out)
@@ -46,6 +49,7 @@ def _fetch(
     order, distinct = pd.factorize(wanted)
     counts, model, _ = fitted.select(distinct)
     model = model.clipped_at(clip)
+    make = make if uniforms is None else partial(make, uniforms.select(distinct))
     if regressors is None:
         job = storing("Reading genes", partial(make, model, dtype), len(distinct))
         values = counts.run(job)["matrix"]
@@ -62,9 +66,10 @@ def residuals(
     adata: AnnData,
     genes: Any = None,
     *,
-    kind: Literal["pearson", "deviance", "response"] = "pearson",
+    kind: Literal["pearson", "deviance", "response", "quantile"] = "pearson",
     clip: float | None = None,
     regress_out: Any = None,
+    rng: Any = None,
     gene_symbols: str | None = None,
     dtype: Any = "float32",
     use: Any = None,
@@ -80,12 +85,17 @@ def residuals(
         A name, several names or a boolean mask. All genes by default.
     kind
         ``"pearson"`` has the model's clip and floor, as the layer does. ``"deviance"`` (the signed
-        root of the unit deviance) and ``"response"`` (y − μ) have neither.
+        root of the unit deviance) and ``"response"`` (y − μ) have neither. Nor has ``"quantile"``:
+        randomised quantile residuals, which are standard normal under a true model at any mean.
+        For those, fractional counts are rounded.
     clip
         For ``"pearson"``: limit residuals to ±clip, in place of the model's clip.
     regress_out
         A formula over obs, or names of obs columns. The residuals are centred and regressed on
         them, over the cells that are present.
+    rng
+        For ``"quantile"``: a seed or a NumPy generator. With one seed, an entry's random number
+        depends only on the names of its cell and gene.
     gene_symbols
         A var column, such as ``"feature_name"``, by which genes are named in place of the index.
     dtype
@@ -106,6 +116,8 @@ def residuals(
     make = _KINDS[arguments.choice(kind, "kind", _KINDS)]
     if clip is not None and kind != "pearson":
         raise ValueError(f"Only kind='pearson' takes `clip`, not {kind!r}.")
+    if rng is not None and kind != "quantile":
+        raise ValueError(f"Only kind='quantile' is random and takes `rng`, not {kind!r}.")
     return _fetch(
         adata,
         genes,
@@ -116,6 +128,7 @@ def residuals(
         n_jobs=n_jobs,
         clip=arguments.read_clip(clip),
         regress_out=regress_out,
+        uniforms=Uniforms.of(adata.obs_names, adata.var_names, rng) if kind == "quantile" else None,
     )
 
 
