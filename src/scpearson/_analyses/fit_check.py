@@ -1,0 +1,165 @@
+"""Does a model fit? Its residuals and zeros by gene and by cell, and the technical dispersion."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import integrate, special
+
+from .._blocks.counts import Counts
+from .._kernels.compilation import Array
+from .._models.df_resid import variance_of
+from .._models.model import Model, Status
+from .fit_sums import Sample, sum_fit
+from .leverage import Leverage
+from .quantile import Uniforms, quantile_residuals
+
+_MOLECULES_PER_PARAMETER = 10  # With fewer, a gene's fit follows its single counts.
+# In rarer genes r² is too skewed to judge a cell by, but the most abundant ones always serve.
+_LEAST_MEAN, _MOST_ABUNDANT = 0.1, 100
+_SAMPLED_ENTRIES, _LEAST_SAMPLED_GENES, _N_QUANTILES = 20_000, 200, 61
+_DEPTH_BINS, _BINS_PER_DECADE = 10, 2
+_PHI_GRID, _THETA_GENES = np.geomspace(1e-5, 10, 100), 2000
+_PHI_SPREAD = 0.2  # the relative difference that is allowed between genes of one technical φ
+
+
+class FitCheck(NamedTuple):
+    cells: pd.DataFrame  # sums over the informative genes, and "mean_square"
+    by_abundance: pd.DataFrame
+    by_depth: pd.DataFrame
+    quantiles: pd.DataFrame
+    technical_theta: float
+    model_theta: float
+    n_informative_genes: int
+
+
+def _checkable(model: Model, molecules: Array, df: Array, rank: int) -> Array:
+    """Marks the genes with enough counts whose fit went astray in no split."""
+    astray = np.isin(model.status, [Status.separated, Status.not_converged]).any(axis=0)
+    regular = (model.status < Status.few_cells).any(axis=0) & ~astray & (df > 0)
+    least = _MOLECULES_PER_PARAMETER * max(rank, 1)
+    if not (checkable := regular & (molecules * model.n_cells >= least - 1e-6)).any():
+        raise ValueError(
+            f"No gene can check this fit. That takes residual degrees of freedom, and {least:,} "
+            "molecules in all. Widen `mask`, or fit a model with fewer parameters."
+        )
+    return checkable
+
+
+def _draw_sample(uniforms: Uniforms, cells: Array, genes: Array) -> Sample:
+    """Those with the lowest random keys, which does not depend on their order."""
+    n_genes = min(max(_LEAST_SAMPLED_GENES, _SAMPLED_ENTRIES // len(cells)), len(genes))
+    cells = cells[np.argsort(uniforms.cell_keys[cells])[: _SAMPLED_ENTRIES // n_genes]]
+    return Sample(np.sort(cells), np.sort(genes[np.argsort(uniforms.gene_keys[genes])[:n_genes]]))
+
+
+def _quantile_table(values: Array) -> pd.DataFrame:
+    if not len(values):
+        return pd.DataFrame({"normal": values, "observed": values})
+    reach = -special.ndtri(min(10 / len(values), 0.25))  # Ten values lie beyond either end.
+    normal = np.linspace(-reach, reach, _N_QUANTILES)
+    return pd.DataFrame({"normal": normal, "observed": np.quantile(values, special.ndtr(normal))})
+
+
+def _cube_root_variance(df: Array, h: Array, phi: Array) -> Array:
+    """Of a gene's RSS over its expectation. That is about a scaled χ², whose cube root is close to
+    normal with mean 1 less this variance (Wilson and Hilferty). `phi` is 0 for Poisson counts."""
+    widening = (1 + phi) / ((1 + 2 * phi * h) * (1 + 3 * phi * h))
+    return 2 / 9 * np.minimum(widening / df, 1)
+
+
+def technical_theta(genes: pd.DataFrame, leverage: Leverage) -> float:
+    """The θ of the least variable genes, as an M-estimate.
+
+    At each φ of a grid, each gene's RSS gives a z-score. A gene far above φ is variable, and loses
+    its say. One far below keeps it, since nothing varies less than the technique allows.
+    """
+    precise = genes.nlargest(_THETA_GENES, "counts", keep="all")
+    rss, df, h, sampling, per_phi = precise[["rss", "df", "h", "sampling", "per_phi"]].to_numpy().T
+    phi = _PHI_GRID[:, None]
+    known_means = sampling + phi * per_phi
+    ratio = rss / (known_means * leverage.expected_square(h, phi))
+    share = phi * per_phi / known_means  # of the variance, and so its slope in ln φ
+    noise = _cube_root_variance(df, h, phi * share)
+    scale = np.sqrt(noise + (_PHI_SPREAD * share / 3) ** 2)
+    z = np.maximum((np.cbrt(ratio) - 1 + noise) / scale, -1)
+    score = (z * np.exp(-(z**2) / 2) * share / scale).sum(axis=1)
+    # Of several roots, take the one at which the integral of the score is highest.
+    best = int(integrate.cumulative_trapezoid(score, initial=0).argmax())
+    if best == 0:
+        return np.inf
+    around = slice(best - 1, best + 2)  # The score falls through 0 here.
+    return float(np.exp(-np.interp(0, -score[around], np.log(_PHI_GRID[around]))))
+
+
+def _pooled(sums: pd.DataFrame) -> pd.DataFrame:
+    """From the sums of sets of entries to what all the tables report."""
+    statistics = {
+        "residual_mean": sums["residuals"] / sums["n"],
+        "residual_variance": sums["rss"] / sums["expected_rss"],
+        "observed_zeros": sums["zeros"] / sums["n"],
+        "expected_zeros": sums["expected_zeros"] / sums["n"],
+    }
+    return pd.DataFrame(statistics)
+
+
+def _gene_table(genes: pd.DataFrame) -> pd.DataFrame:
+    bins = np.floor(_BINS_PER_DECADE * np.log10(genes["mean_count"]) + 1e-9)
+    grouped = genes.groupby(bins)
+    # With few degrees of freedom, the median of a variance lies well below its mean.
+    share = 1 - genes["sampling"] / genes["n"]
+    noise = _cube_root_variance(genes["df"], genes["h"], genes["phi"] * share)
+    centred = genes["rss"] / genes["expected_rss"] / (1 - noise) ** 3
+    table = _pooled(grouped.sum()).assign(median_variance=centred.groupby(bins).median())
+    table.insert(0, "mean_count", grouped["mean_count"].mean())
+    table.insert(0, "n_genes", grouped.size())
+    return table.reset_index(drop=True)
+
+
+def cell_table(cells: pd.DataFrame, labels: Array | pd.Categorical) -> pd.DataFrame:
+    """A row for each label that has cells with a mean square."""
+    checked = cells["mean_square"].notna().to_numpy()
+    grouped = cells[checked].groupby(labels[checked], observed=True)
+    sums = grouped.sum()
+    table = _pooled(sums).assign(median_mean_square=grouped["mean_square"].median())
+    table.insert(0, "size_factor", sums["size_factor"] / grouped.size())
+    table.insert(0, "n_cells", grouped.size())
+    return table
+
+
+def check_fit(counts: Counts, model: Model, mean: Array, uniforms: Uniforms) -> FitCheck:
+    """`mean` is each gene's mean count, which chooses the informative genes before the pass."""
+    df, rank = model.df_resid(counts)
+    molecules, active = mean / model.amplification, model.size_factors > 0
+    checkable = _checkable(model, molecules, df, rank)
+    least = min(_LEAST_MEAN, np.sort(molecules[checkable])[-_MOST_ABUNDANT:][0])
+    informative = checkable & (molecules >= least)
+    sample = _draw_sample(uniforms, np.flatnonzero(active), np.flatnonzero(informative))
+    genes, cells, (y, mu, phi) = sum_fit(counts, model, informative, sample)
+
+    genes = genes.assign(df=df, mean_count=mean, informative=informative)[checkable]
+    # One φ for a gene, also if it differs between splits or entries.
+    genes["phi"] = ((genes["n"] - genes["sampling"]) / genes["per_phi"]).clip(lower=0)
+    leverage, genes["h"] = Leverage(model), 1 - genes["df"] / genes["n"]
+    genes["expected_rss"] = genes["n"] * leverage.expected_square(genes["h"], genes["phi"])
+    chosen = genes[genes["informative"]]
+    expected = leverage.expected_by_cell(chosen["mean_count"].to_numpy(), chosen["phi"].to_numpy())
+    cells = cells.assign(expected_rss=cells["n"] * expected, size_factor=model.size_factors)
+    cells["mean_square"] = variance_of(cells["rss"].to_numpy(), cells["expected_rss"].to_numpy())
+
+    u = uniforms.select(sample.genes).of_rows(sample.cells)
+    scale = np.broadcast_to(np.sqrt(expected[sample.cells, None]), u.shape)
+    kept = (mu > 0) & (scale > 0)
+    normal = quantile_residuals(y, mu, phi, model.amplification, u)[kept] / scale[kept]
+    edges = np.quantile(model.size_factors[active], np.arange(1, _DEPTH_BINS) / _DEPTH_BINS)
+    by_depth = cell_table(cells, np.searchsorted(edges, model.size_factors))
+    model_phi = round(float(chosen["phi"].median()), 9)  # so that Poisson's is exactly 0
+    return FitCheck(
+        cells,
+        _gene_table(genes),
+        by_depth.reset_index(drop=True),
+        _quantile_table(normal),
+        technical_theta(chosen, leverage),
+        1 / model_phi if model_phi else np.inf,
+        len(chosen),
+    )

@@ -1,0 +1,117 @@
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from .._analyses import fit_check
+from .._analyses.quantile import Uniforms
+from .._anndata import arguments, schema, writing
+from .._anndata.genes import read_mask
+from .._anndata.guards import public
+from .._anndata.places import Place
+from .._anndata.reuse import LoadedModel, load_fit
+from .._kernels.compilation import Array
+from .._version import __version__
+
+MEAN_SQUARE, RECORD = Place("obs", "fit_mean_square"), Place("uns", "fit_check")
+
+
+def read_groups(adata: AnnData, by: Any) -> tuple[pd.Categorical, str]:
+    """Each cell's group, and where that came from. Cells may be alone in a group, or in none."""
+    if by is None:
+        return pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), ["all"]), ""
+    given = list(by) if isinstance(by, list | tuple) and len(by) else [by]
+    columns = [arguments.vector(adata, each, "by", "obs") for each in given]
+    factors = [pd.factorize(column, sort=True) for column in columns]
+    codes, levels = factors[0][0], [str(level) for level in factors[0][1]]
+    for own, names in factors[1:]:
+        pairs = np.where((codes < 0) | (own < 0), np.nan, codes * len(names) + own)
+        codes, seen = pd.factorize(pairs, sort=True)
+        levels = [f"{levels[i // len(names)]}, {names[i % len(names)]}" for i in map(int, seen)]
+    source = ", ".join(map(arguments.describe, given, (column.name for column in columns)))
+    if not levels:
+        raise ValueError(f"`by` ({source}) is missing for every cell. Name a column with labels.")
+    return pd.Categorical(levels, pd.unique(np.array(levels))).take(codes, allow_fill=True), source
+
+
+def _mean_counts(adata: AnnData, fitted: LoadedModel) -> Array:
+    """Under the model, from the totals that it recorded. It may have had more cells."""
+    read = [schema.read_entry(adata, fitted.settings, "var", at) for at in ("mean_total", "total")]
+    totals = next((each.to_numpy() for each in read if each is not None), None)
+    if totals is None:
+        totals = fitted.counts.run()["gene totals"][0, fitted.counts.columns]
+    return totals / (fitted.model.n_cells + fitted.settings["n_obs"] - adata.n_obs)
+
+
+@public
+def check_fit(
+    adata: AnnData,
+    *,
+    by: Any = None,
+    mask: Any = None,
+    use: Any = None,
+    reuse_model: bool = False,
+    n_jobs: int | None = None,
+) -> None:
+    """Check how well the stored model fits genes, cells and samples, in one pass over the counts.
+
+    Writes ``obs["fit_mean_square"]``, each cell's mean r² over the informative genes, which is
+    adjusted for leverage and is 1 under a true model. ``uns["fit_check"]`` gets the tables
+    ``by_abundance``, ``by_depth`` and ``by_group`` (residual mean and variance, and observed and
+    expected zeros), ``quantiles``, and ``technical_theta``, an estimate of θ that variable genes do
+    not drag down. The model's clip and variance floor are not applied.
+
+    :func:`scpearson.pl.check_fit` draws the result. :doc:`/checking-a-fit` defines the statistics,
+    and says how to read them.
+
+    Parameters
+    ----------
+    adata
+        With a model from :func:`~scpearson.pp.fit_nb` or :func:`~scpearson.pp.recipe`, or a
+        supplied one.
+    by
+        An obs column, or a list of them: the rows of ``by_group``. A group may be a single sample.
+        Cells without a label are left out of that table.
+    mask
+        Gene names, or a boolean var column or array: the genes to check. Depth is unaffected.
+    use
+        Where the counts are, if they have moved since the fit.
+    reuse_model
+        Check the stored model although cells have been dropped since the fit. Leverages are then
+        those among the cells that are left.
+    n_jobs
+        Threads. By default, all the cores that this process may use.
+
+    Examples
+    --------
+    >>> import scpearson as scp
+    >>> adata = scp.datasets.simulate(n_cells=500, n_genes=500, phi=0.01, rng=0)
+    >>> scp.pp.fit_nb(adata)
+    >>> scp.tl.check_fit(adata)
+    >>> round(float(adata.obs["fit_mean_square"].mean()), 1)
+    1.0
+    """
+    owner = "check fit_check"
+    writing.require_writable(adata)
+    writing.require_replaceable(adata, owner, [MEAN_SQUARE, RECORD])
+    (groups, source), wanted = read_groups(adata, by), read_mask(adata, mask)
+    fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
+    genes = fitted.covered(wanted, adata.var_names, strict=False)
+    counts, model, settings = fitted.select(genes)
+    uniforms = Uniforms.of(adata.obs_names, adata.var_names, 0).select(genes)
+    result = fit_check.check_fit(counts, model, _mean_counts(adata, fitted)[genes], uniforms)
+
+    record = result._asdict()
+    cells = record.pop("cells")
+    by_group = fit_check.cell_table(cells, groups)
+    record |= {
+        "by_group": by_group.set_axis(by_group.index.astype(object)),
+        "by": source,
+        "mask": arguments.describe(mask, mask),
+        "n_obs": adata.n_obs,
+        "fit_id": settings["fit_id"],
+        "version": __version__,
+    }
+    mean_square = cells["mean_square"].to_numpy(copy=True)
+    writing.write(adata, {owner: {MEAN_SQUARE: mean_square, RECORD: record}})
