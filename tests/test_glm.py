@@ -6,6 +6,7 @@ from scipy import optimize, special
 from support import METHODS, assert_residuals, dense, from_r, layer, means, real, refused, wrap
 
 import scpearson as scp
+from scpearson._models.glm import fitter
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Perfect separation|rank-deficient)")
 
@@ -136,11 +137,41 @@ def test_shared_dispersions(dispersion):
         assert abs(sum(scores)) < 1e-5 * np.abs(scores).sum()
 
 
-def test_trend_follows_abundance():
-    rates = scp.datasets.simulate(500, 1000, depth=20_000, rng=0).varm["rate"][:, 0]
-    phi = 0.1 * (rates / np.median(rates)) ** -0.3
-    adata = glm(scp.datasets.simulate(500, 1000, phi=phi, depth=20_000, rng=0))
-    assert np.median(np.abs(np.log(adata.var["nb_phi"] / phi))) < 0.05
+@pytest.mark.parametrize("depth_model", ["offset", "regression"])
+def test_weak_and_steep_effects_of_a_covariate(depth_model):
+    """Enough cells for every grid of nodes, and effects that send some gene to each."""
+    rng, n = np.random.default_rng(0), 8000
+    size, x = rng.uniform(1, 2.5, n), rng.gamma(2, 1, n)
+    effect = np.array([0, 0.02, -0.06, 0.15, -0.25, 0.4, -0.6, 1, -3])
+    y = rng.poisson(size[:, None] * np.exp(np.outer(x - 2, effect)) * rng.gamma(2, 0.5, (n, 9)))
+    adata = wrap(y.astype(float), group=rng.choice(list("ab"), n), x=x)
+    design = dummies(adata, "group", "x")
+    if depth_model == "regression":
+        design = np.column_stack([design, np.log(size)])
+    for dispersion in ("trend", "gene"):
+        keywords = {"depth_model": depth_model, "dispersion": dispersion, "size_factors": size}
+        glm(adata, design="~ group + x", **keywords)
+        fits = list(zip(y.T, means(adata).T, adata.var["nb_phi"], strict=True))
+        for counts, mu, phi in fits:
+            np.testing.assert_allclose(mu, statsmodels_means(counts, design, size, phi), rtol=1e-6)
+    for counts, mu, phi in fits:
+        below, above = (cox_reid_score(counts, mu, design, phi * (1 + e)) for e in (-1e-6, 1e-6))
+        assert below > 0 > above
+
+
+@pytest.mark.parametrize("dispersion", ["trend", "common"])
+@pytest.mark.parametrize("memory", [1e9, 4e4, 1], ids=["one pass", "several passes", "by column"])
+def test_splits_equal_separate_fits(monkeypatch, memory, dispersion):
+    adata = scp.datasets.simulate(900, 60, n_groups=2, phi=0.3, depth=200, rng=0)
+    adata.obs["sample"] = np.arange(900) % 5
+    keywords = {"design": "~ group", "dispersion": dispersion, "size_factors": "size_factor"}
+    alone = [glm(adata[adata.obs["sample"] == index].copy(), **keywords) for index in range(5)]
+    monkeypatch.setattr(fitter, "_NODE_BYTES", memory)
+    monkeypatch.setattr(fitter, "_NODE_BYTES_PER_SPLIT", 0)
+    together = means(glm(adata, split_by="sample", **keywords))
+    for index, own in enumerate(alone):
+        np.testing.assert_allclose(adata.varm["nb_phi"][:, index], own.var["nb_phi"], rtol=1e-6)
+        np.testing.assert_allclose(together[index::5], means(own), rtol=1e-6)
 
 
 def test_redundant_design_and_array_design(adata):

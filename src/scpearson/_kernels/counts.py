@@ -14,6 +14,7 @@ VALUE_NODES = 12
 LOWEST_OCTAVE = -20
 FINE_BINS_PER_OCTAVE = 1024  # Exact for whole numbers up to 2,048.
 FINE_BINS = 70 * FINE_BINS_PER_OCTAVE
+_BATCH = 136  # non-zeros at a time, so that their polynomials stay in the first cache
 
 
 @kernel
@@ -46,15 +47,21 @@ def _is_small_count(value: float) -> bool:
 
 
 @kernel
-def add_tallies(counts: SparseRows, split: Array, tally: Array, sums: Array, peaks: Array) -> None:
-    """Tally small counts. Of the others keep n, Σy² and Σln(1 + y), and the peaks of y and −y."""
+def add_histogram(
+    counts: SparseRows, split: Array, histogram: Array, sums: Array, peaks: Array
+) -> None:
+    """Add to three arrays that are splits × genes × a last axis.
+
+    `histogram` counts each small whole number. Of the other values, `sums` holds n, Σy² and
+    Σln(1 + y), and `peaks` the maxima of y and of −y.
+    """
     for cell in range(len(split)):
         genes, values = row(counts, cell)
         group = np.uint32(split[cell])
         for entry in range(len(genes)):
             gene, value = genes[entry], np.float64(values[entry])
             if _is_small_count(value):
-                tally[group, gene, np.uint32(value)] += np.uint32(1)
+                histogram[group, gene, np.uint32(value)] += np.uint32(1)
             else:
                 sums[group, gene, 0] += 1
                 sums[group, gene, 1] += value * value
@@ -65,7 +72,10 @@ def add_tallies(counts: SparseRows, split: Array, tally: Array, sums: Array, pea
 
 @kernel
 def add_fine_histogram(counts: SparseRows, cells: Array, included: Array, out: Array) -> None:
-    """Bin the non-zeros of the included genes by the leading bits of their float32 form."""
+    """Bin non-zeros into `out`, of length FINE_BINS, by the leading bits of their float32 form.
+
+    `cells` are the rows to take, and `included` is a mask of the genes.
+    """
     first = (127 + LOWEST_OCTAVE) * FINE_BINS_PER_OCTAVE
     ones = 0  # The commonest value is counted apart: updates of one bin wait for each other.
     for cell in cells:
@@ -92,12 +102,75 @@ def _add_chebyshev(position: float, weight: float, out: Array) -> None:
 
 
 @kernel
-def add_column_moments(counts: Array, interval: Array, position: Array, out: Array) -> None:
-    """As `add_depth_moments`, from dense genes × cells into out[gene, interval, k]."""
-    for gene in range(len(counts)):
-        for cell in range(len(interval)):
-            if counts[gene, cell] != 0:
-                _add_chebyshev(position[cell], counts[gene, cell], out[gene, interval[cell]])
+def add_cell_moments(interval: Array, position: Array, out: Array) -> None:
+    """out[interval, k] += Tₖ(position), for each cell."""
+    for cell in range(len(interval)):
+        _add_chebyshev(position[cell], 1.0, out[interval[cell]])
+
+
+@kernel
+def _fill_chebyshev(positions: Array, cells: Array, out: Array) -> None:
+    """out[k, i] = out[0, i] · Tₖ(positions[cells[i]]). The last row of `out` is work space."""
+    last = len(out) - 1
+    for index in range(len(cells)):
+        out[last, index] = positions[cells[index]]
+    for degree in range(1, last):
+        # T₁ = x T₀, and from there on Tₖ = 2x Tₖ₋₁ − Tₖ₋₂.
+        factor, share, before = (1.0, 0.0, 0) if degree == 1 else (2.0, 1.0, degree - 2)
+        x, previous, earlier, current = out[last], out[degree - 1], out[before], out[degree]
+        for index in range(len(cells)):
+            current[index] = factor * x[index] * previous[index] - share * earlier[index]
+
+
+@summing_kernel
+def add_column_moments(
+    counts: Array, genes: Array, cells: Array, starts: Array, positions: Array, out: Array
+) -> None:
+    """out[i, interval, j, k] += y · Tⱼ(position in the covariate) · Tₖ(position in log depth).
+
+    y is from row genes[i] of `counts`, which is dense genes × all cells. `cells` are its columns
+    in order of interval, `starts` (intervals + 1) cuts them, and `positions` is 2 × len(cells).
+    """
+    found = np.empty(_BATCH, np.uint64)
+    by_covariate, by_depth = (
+        np.empty((out.shape[2] + 1, _BATCH)),
+        np.ones((DEPTH_NODES + 1, _BATCH)),
+    )
+    for index in range(len(genes)):
+        column = counts[genes[index]]
+        for interval in range(len(starts) - 1):
+            cell, stop = starts[interval], starts[interval + 1]
+            while cell < stop:
+                # Non-zeros are found 32 at a time in a bit mask: a branch would mispredict.
+                n_found = np.uint64(0)
+                while cell < stop and n_found + 32 <= _BATCH:
+                    mask, n_cells = np.uint64(0), min(stop - cell, np.uint64(32))
+                    for bit in range(n_cells):
+                        mask |= np.uint64(column[cells[cell + bit]] != 0) << bit
+                    while mask:
+                        rest = mask & (mask - np.uint64(1))
+                        # The lowest bit's place is its exponent as a float.
+                        place = cell + np.uint64(
+                            (np.float64(np.int64(mask - rest)).view(np.int64) >> 52) - 1023
+                        )
+                        by_covariate[0, n_found], found[n_found] = column[cells[place]], place
+                        mask, n_found = rest, n_found + np.uint64(1)
+                    cell += n_cells
+                _fill_chebyshev(positions[0], found[:n_found], by_covariate)
+                _fill_chebyshev(positions[1], found[:n_found], by_depth)
+                for j in range(out.shape[2]):
+                    for k in range(0, DEPTH_NODES, 4):  # Four sums share each load.
+                        a = b = c = d = 0.0
+                        for entry in range(n_found):
+                            weight = by_covariate[j, entry]
+                            a += weight * by_depth[k, entry]
+                            b += weight * by_depth[k + 1, entry]
+                            c += weight * by_depth[k + 2, entry]
+                            d += weight * by_depth[k + 3, entry]
+                        out[index, interval, j, k] += a
+                        out[index, interval, j, k + 1] += b
+                        out[index, interval, j, k + 2] += c
+                        out[index, interval, j, k + 3] += d
 
 
 @kernel
@@ -114,13 +187,16 @@ def add_depth_moments(
         for entry in range(len(genes)):
             gene, value = genes[entry], np.float64(values[entry])
             value = value * value if squared else value
-            for degree in range(len(basis)):
+            for degree in range(out.shape[2]):  # A loop of known length would not vectorise.
                 moments[gene, degree] += value * basis[degree]
 
 
 @kernel
 def add_value_moments(counts: SparseRows, row_of_octave_zero: Array, out: Array) -> None:
-    """For values that were not tallied, sum Tₖ(position within the octave) by gene and octave."""
+    """For values that are not small whole numbers, sum Tₖ(position within the octave).
+
+    `out` is rows × VALUE_NODES, and a gene's octave e has row row_of_octave_zero[gene] + e.
+    """
     smallest = 2.0**LOWEST_OCTAVE
     for entry in range(len(counts.data)):
         value = np.float64(counts.data[entry])

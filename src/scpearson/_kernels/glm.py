@@ -1,7 +1,10 @@
-"""One gene's negative-binomial regression, and its Cox-Reid dispersion.
+"""Negative-binomial regressions, and their Cox-Reid dispersions.
 
 The data are weighted points. A point is either a cell, or an interpolation node that stands for
 many cells; the solver cannot tell the difference.
+
+`fit_genes` holds all the loops, and calls only kernels that call no others. A kernel in between
+would count references to all its arrays on each call, which takes as long as a small fit.
 """
 
 import math
@@ -10,319 +13,335 @@ from typing import NamedTuple
 import numpy as np
 
 from .compilation import Array, kernel, scalar_kernel, summing_kernel
-from .elementary import exp
 from .likelihood import count_term, mean_term
+from .means import mean_of
+from .normal_equations import DesignRows, cross, eliminate, gram, predict, substitute
 from .sparse import SparseRows
 
-# What to do about φ once the coefficients are fitted at the given one.
-KEEP, SCORE, ESTIMATE_ONCE, ESTIMATE_JOINTLY = range(4)
+# What to do once the coefficients are fitted at the given φ: nothing; evaluate the score for φ;
+# estimate φ at those means; or estimate φ and the coefficients in turn until convergence.
+KEEP_PHI, SCORE_PHI, ESTIMATE_ONCE, ESTIMATE_JOINTLY = range(4)
 CONVERGED, SEPARATED, NOT_CONVERGED = range(3)
 
 SMALLEST_PHI, LARGEST_PHI = 1e-8, 1e8
 _COX_REID = 0.99 / 2
-_MAX_STEPS = 200
-_ZERO_PIVOT = 1e-12
+_MAX_STEPS = 400
+_LAST_STEP = 1e-4  # A Newton step that moves no η by more than this leaves an error under 1e-8.
+_NEAR_STEP = 0.3  # After one as short as this, the score for φ is worth a look.
 _NEGLIGIBLE = 16.0  # A rate this far below the gene's mean, in logs, is as good as zero.
+_ZERO_TOTAL = 0.1  # stands in for a total of 0 in the starting values
 
 
 class Points(NamedTuple):
-    """What all genes share. Points are sorted by group, and discrete columns come first."""
+    """What all genes share. Each row of X has as many points, which differ only in size factor."""
 
-    starts: Array  # of the groups, uint64
-    table: SparseRows  # groups × discrete columns, with sorted indices
-    covariates: Array  # covariates × points
-    offset: Array
-    cells: Array  # how many cells a point stands for
-    constant: Array  # the coefficients that give η = 1
-
-
-class _State(NamedTuple):
-    cells: Array  # 0 in groups from which the gene is absent
-    counts: Array
-    eta: Array
-    mu: Array
-    first: Array  # two arrays of per-point terms
-    second: Array
-    beta: Array
-    step: Array
-    matrix: Array  # upper triangles of XᵀWX and of its derivative
-    derivative: Array
+    x: DesignRows
+    levels: SparseRows  # groups × factor levels
+    offset: Array  # per row: ln of its largest size factor
+    exposure: Array  # per row: the sum of its cells' size factors
+    row_cells: Array  # per row: the sum of `n_cells`
+    relative_size: Array  # per point, row after row: its size factor over the largest
+    n_cells: Array  # per point: how many cells it stands for; a node's weight may be negative
 
 
-@kernel
-def _predict(points: Points, beta: Array, out: Array) -> None:
-    table = points.table
-    for group in range(len(points.starts) - 1):
-        eta = 0.0
-        for entry in range(table.indptr[group], table.indptr[group + 1]):
-            eta += table.data[entry] * beta[table.indices[entry]]
-        for point in range(points.starts[group], points.starts[group + 1]):
-            out[point] = eta
-    for index in range(len(points.covariates)):
-        coefficient = beta[table.n_columns + index]
-        for point in range(len(out)):
-            out[point] += coefficient * points.covariates[index, point]
+class Distribution(NamedTuple):
+    """Each gene's non-zero counts, as weighted values that stand for them in a smooth sum."""
+
+    ranges: Array  # genes × 2: the start and the stop of its entries
+    values: Array  # per entry
+    weights: Array  # per entry
 
 
-@summing_kernel
-def _cross(points: Points, terms: Array, out: Array) -> None:
-    """out = Xᵀ terms."""
-    table = points.table
-    out[:] = 0.0
-    for group in range(len(points.starts) - 1):
-        total = 0.0
-        for point in range(points.starts[group], points.starts[group + 1]):
-            total += terms[point]
-        for entry in range(table.indptr[group], table.indptr[group + 1]):
-            out[table.indices[entry]] += table.data[entry] * total
-    for index in range(len(points.covariates)):
-        total = 0.0
-        for point in range(len(terms)):
-            total += terms[point] * points.covariates[index, point]
-        out[table.n_columns + index] = total
+class Solution(NamedTuple):
+    """A row for each gene."""
+
+    phi: Array
+    coefficients: Array  # × columns of X
+    outcome: Array  # int8
+    absent: Array  # × factor levels, bool
+    df_resid: Array
+    # From the last evaluation of the score for φ, which is next to the root if there is one:
+    phi_score: Array  # the derivative of the Cox-Reid likelihood
+    weight_sums: Array  # × 3: the sums over cells of 1, w and w², where w = μ / (1 + φμ)
 
 
-@summing_kernel
-def _gram(points: Points, weights: Array, out: Array) -> None:
-    """The upper triangle of Xᵀ diag(weights) X."""
-    table, covariates = points.table, points.covariates
-    out[:] = 0.0
-    for group in range(len(points.starts) - 1):
-        start, stop = points.starts[group], points.starts[group + 1]
-        first, last = table.indptr[group], table.indptr[group + 1]
-        total = 0.0
-        for point in range(start, stop):
-            total += weights[point]
-        for entry in range(first, last):
-            for other in range(entry, last):
-                product = table.data[entry] * table.data[other]
-                out[table.indices[entry], table.indices[other]] += product * total
-        for index in range(len(covariates)):
-            total = 0.0
-            for point in range(start, stop):
-                total += weights[point] * covariates[index, point]
-            for entry in range(first, last):
-                out[table.indices[entry], table.n_columns + index] += table.data[entry] * total
-    for index in range(len(covariates)):
-        for other in range(index, len(covariates)):
-            total = 0.0
-            for point in range(len(weights)):
-                total += weights[point] * covariates[index, point] * covariates[other, point]
-            out[table.n_columns + index, table.n_columns + other] = total
+class _Search(NamedTuple):
+    """The state of the secant method for φ."""
+
+    low: float
+    high: float
+    previous: float
+    previous_gap: float
 
 
 @kernel
-def _eliminate(matrix: Array, derivative: Array, differentiate: bool, diagonal: Array) -> float:
-    """Gaussian elimination in place, passing over zeros and over columns that add nothing.
+def _start(
+    points: Points, counts: Array, absent: Array, eta: Array, weights: Array, terms: Array
+) -> float:
+    """Find the levels that a gene is `absent` from, and return ln(its rate in the others).
 
-    If asked, carries `derivative` along and returns tr(matrix⁻¹ derivative).
+    Per row, `eta` gets −∞ in those levels and else 0, and `weights` and `terms` pose a regression
+    of the groups' log rates. For a Poisson model with one factor that is already the answer.
     """
-    size = len(matrix)
-    for column in range(size):
-        diagonal[column] = matrix[column, column]
-    trace = 0.0
-    for column in range(size):
-        pivot = matrix[column, column]
-        if not pivot > _ZERO_PIVOT * abs(diagonal[column]):
-            matrix[column, column] = np.inf  # so that its coefficient does not move
-            continue
-        if differentiate:
-            trace += derivative[column, column] / pivot
-        for below in range(column + 1, size):
-            ratio = matrix[column, below] / pivot
-            if ratio == 0:
-                continue
-            for right in range(np.uint64(below), np.uint64(size)):
-                matrix[below, right] -= ratio * matrix[column, right]
-            if differentiate:
-                change = (derivative[column, below] - ratio * derivative[column, column]) / pivot
-                for right in range(np.uint64(below), np.uint64(size)):
-                    derivative[below, right] -= (
-                        ratio * derivative[column, right] + change * matrix[column, right]
-                    )
-    return trace
-
-
-@kernel
-def _substitute(matrix: Array, vector: Array) -> float:
-    """Solve the eliminated system in place. Returns vectorᵀ matrix⁻¹ vector."""
-    decrement = 0.0
-    for column in range(len(vector)):
-        share = vector[column] / matrix[column, column]
-        decrement += share * vector[column]
-        for below in range(np.uint64(column + 1), np.uint64(len(vector))):
-            vector[below] -= share * matrix[column, below]
-    for column in range(len(vector) - 1, -1, -1):
-        total = vector[column]
-        for right in range(np.uint64(column + 1), np.uint64(len(vector))):
-            total -= matrix[column, right] * vector[right]
-        vector[column] = total / matrix[column, column]
-    return decrement
+    starts, levels = points.x.starts, points.levels
+    per_row = np.uint64(len(counts) // len(eta))
+    for level in range(len(absent)):
+        absent[level] = True
+    for group in range(len(starts) - 1):
+        total = 0.0
+        for point in range(starts[group] * per_row, starts[group + 1] * per_row):
+            total += counts[point]
+        terms[starts[group]] = total  # until the next loop
+        for entry in range(levels.indptr[group], levels.indptr[group + 1]):
+            absent[levels.indices[entry]] &= total == 0
+    gene_total = gene_exposure = 0.0
+    for group in range(len(starts) - 1):
+        total, exposure, present = terms[starts[group]], 0.0, True
+        for entry in range(levels.indptr[group], levels.indptr[group + 1]):
+            present &= not absent[levels.indices[entry]]
+        for row in range(starts[group], starts[group + 1]):
+            exposure += points.exposure[row]
+        rate = (total or _ZERO_TOTAL) / exposure
+        log_rate = math.log(rate)
+        for row in range(starts[group], starts[group + 1]):
+            eta[row] = 0.0 if present else -np.inf
+            weights[row] = points.exposure[row] * rate * present
+            terms[row] = weights[row] * log_rate
+        gene_total, gene_exposure = gene_total + total, gene_exposure + exposure * present
+    return math.log(gene_total / gene_exposure)
 
 
 @scalar_kernel
-def _mean(eta: float, cells: float) -> float:
-    return exp(eta if eta < 100.0 else 100.0) if (cells != 0) & (eta > -150.0) else 0.0
-
-
-@kernel
-def _fit_coefficients(points: Points, state: _State, phi: float, lowest: float) -> bool:
-    """Newton's method from `state.beta`. Returns whether it converged.
-
-    A point's curvature grows at most as fast as e^|Δη|. So a step that is shortened to about the
-    logarithm of its largest Δη always gains, and the likelihood itself is never needed.
-    """
-    cells, counts, eta, mu, first, second, beta, step, matrix, derivative = state
-    for _ in range(_MAX_STEPS):
-        for point in range(len(mu)):
-            shrink = 1 / (1 + phi * mu[point])
-            first[point] = (counts[point] - cells[point] * mu[point]) * shrink
-            second[point] = mu[point] * (cells[point] + phi * counts[point]) * shrink * shrink
-        _gram(points, second, matrix)
-        _eliminate(matrix, derivative, len(mu) < 0, step)
-        _cross(points, first, step)
-        decrement = _substitute(matrix, step)
-        _predict(points, step, first)
-        largest = np.int64(0)  # Non-negative floats order as their bits do, and those vectorise.
-        for point in range(len(mu)):
-            change = first[point]
-            rises = (change > 0) & (eta[point] + change - points.offset[point] > lowest)
-            steepens = (cells[point] != 0) & (rises | (phi * mu[point] > 1))
-            largest = max(largest, np.float64(abs(change) if steepens else 0.0).view(np.int64))
-        reach = np.int64(largest).view(np.float64)
-        if not math.isfinite(reach + decrement):
-            return False
-        length = 1.0 if reach <= 1 else min(1 + math.log(reach), 5.0) / reach
-        for column in range(len(beta)):
-            beta[column] += length * step[column]
-        for point in range(len(mu)):
-            eta[point] += length * first[point]
-            mu[point] = _mean(eta[point], cells[point])
-        if decrement < 1e-9:
-            return True
-    return False
+def _newton_terms_at(n_cells: float, y: float, mu: float, phi: float) -> tuple[float, float]:
+    inverse_scale = 1 / (1 + phi * mu)
+    weight = mu * (n_cells + phi * y) * inverse_scale * inverse_scale
+    return (y - n_cells * mu) * inverse_scale, weight
 
 
 @summing_kernel
-def _score(
-    points: Points, state: _State, values: Array, weights: Array, phi: float
-) -> tuple[float, float]:
-    """The derivative of the Cox-Reid likelihood in φ with μ fixed, and about its curvature."""
-    cells, counts, _, mu, first, second, _, step, matrix, derivative = state
-    score = information = 0.0
-    reduced = phi * values[-1] > 1e3
-    for point in range(len(mu)):
-        shrink = 1 / (1 + phi * mu[point])
-        working = mu[point] * shrink
-        per_count = shrink * (1 / phi) if reduced else -working
-        score += cells[point] * mean_term(mu[point], phi) + counts[point] * per_count
-        first[point] = cells[point] * working
-        second[point] = cells[point] * working * working
-        information += second[point]
-    _gram(points, first, matrix)
-    _gram(points, second, derivative)
-    score += _COX_REID * _eliminate(matrix, derivative, len(mu) > 0, step)
-    return score + count_term(values, weights, phi, reduced), information / 2
+def _newton_terms(
+    n_cells: Array, size: Array, counts: Array, mu: Array, phi: float, score: Array, weights: Array
+) -> None:
+    """Per row, the first derivative of the likelihood in η, and minus the second.
+
+    The first three arrays are per point, and `size` is relative. The others are per row.
+    """
+    per_row = np.uint64(len(counts) // len(mu))
+    if per_row == 1:  # Then it is the loop over rows that must vectorise.
+        for row in range(len(mu)):
+            score[row], weights[row] = _newton_terms_at(n_cells[row], counts[row], mu[row], phi)
+        return
+    for row in range(np.uint64(len(mu))):
+        row_score = row_weight = 0.0
+        for point in range(row * per_row, row * per_row + per_row):
+            own = _newton_terms_at(n_cells[point], counts[point], mu[row] * size[point], phi)
+            row_score, row_weight = row_score + own[0], row_weight + own[1]
+        score[row], weights[row] = row_score, row_weight
+
+
+@scalar_kernel
+def _phi_terms_at(
+    n_cells: float, y: float, mu: float, phi: float, reduced: bool
+) -> tuple[float, float, float]:
+    inverse_scale = 1 / (1 + phi * mu)
+    weight = mu * inverse_scale
+    per_count = inverse_scale * (1 / phi) if reduced else -weight
+    return n_cells * mean_term(mu, phi) + y * per_count, n_cells * weight, n_cells * weight * weight
+
+
+@summing_kernel
+def _phi_terms(
+    n_cells: Array,
+    size: Array,
+    counts: Array,
+    mu: Array,
+    phi: float,
+    reduced: bool,
+    weights: Array,
+    squares: Array,
+) -> float:
+    """The part of the score for φ that depends on μ, and per row Σw and Σw², as above."""
+    score, per_row = 0.0, np.uint64(len(counts) // len(mu))
+    if per_row == 1:
+        for row in range(len(mu)):
+            own = _phi_terms_at(n_cells[row], counts[row], mu[row], phi, reduced)
+            score, weights[row], squares[row] = score + own[0], own[1], own[2]
+        return score
+    for row in range(np.uint64(len(mu))):
+        weight = square = 0.0
+        for point in range(row * per_row, row * per_row + per_row):
+            own = _phi_terms_at(n_cells[point], counts[point], mu[row] * size[point], phi, reduced)
+            score, weight, square = score + own[0], weight + own[1], square + own[2]
+        weights[row], squares[row] = weight, square
+    return score
+
+
+@scalar_kernel
+def _magnitude(value: float) -> int:
+    """The bits of |value|. They order as it does, NaN last, and their maximum vectorises."""
+    return int(np.float64(abs(value)).view(np.int64))
 
 
 @kernel
-def _estimate_phi(
-    points: Points,
-    state: _State,
-    values: Array,
-    weights: Array,
-    phi: float,
-    lowest: float,
-    refit: bool,
-) -> tuple[float, bool]:
-    """The root of the score, by the secant method within a bracket, and whether it converged.
+def _step_length(
+    eta: Array, mu: Array, change: Array, phi: float, negligible: float
+) -> tuple[float, float]:
+    """How much to take of a Newton step that would `change` η, and its largest change.
 
-    With `refit` the coefficients follow φ, so that at the root both stand still.
+    A point's curvature grows at most as fast as e^|Δη|. So a step that is shortened to about the
+    logarithm of its largest Δη always gains, and the likelihood itself is never needed. Rows
+    whose curvature only falls, or whose η stays `negligible`, need not shorten it.
     """
-    low, high = 0.0, np.inf
-    previous = previous_gap = np.nan
-    # A likelihood that falls from the Poisson end means φ = 0, whatever it does further on.
-    if _score(points, state, values, weights, np.float64(SMALLEST_PHI))[0] < 0:
-        phi = 0.0
-    phi = max(phi, SMALLEST_PHI)
-    for _ in range(_MAX_STEPS):
-        if refit:
-            _fit_coefficients(points, state, phi, lowest)
-        score, information = _score(points, state, values, weights, phi)
-        if score <= 0 and phi == SMALLEST_PHI:
-            return 0.0, True
-        gap = score / information  # about the distance to the root
-        low, high = (phi, high) if score > 0 else (low, phi)
-        slope = (gap - previous_gap) / (phi - previous)
-        if slope < 0:
-            guess = phi - gap / slope
-        else:
-            guess = phi + gap if math.isnan(previous) else phi * (8.0 if score > 0 else 0.125)
-        if abs(guess - phi) <= 1e-8 * phi or high - low <= 1e-8 * phi or low == LARGEST_PHI:
-            return min(max(guess, low), high, LARGEST_PHI), True
-        if not low < guess < high:
-            guess = math.sqrt(low * high) if low > 0 else SMALLEST_PHI
-        previous, previous_gap = phi, gap
-        phi = min(max(guess, SMALLEST_PHI), LARGEST_PHI, max(30 * phi, 10.0))
-    return phi, False
+    largest = steepest = 0
+    for row in range(len(mu)):
+        own = change[row] if mu[row] > 0 else 0.0
+        steepens = ((own > 0) & (eta[row] + own > negligible)) | (phi * mu[row] > 1)
+        largest = max(largest, _magnitude(own))
+        steepest = max(steepest, _magnitude(own if steepens else 0.0))
+    reach = np.int64(steepest).view(np.float64)
+    length = 1.0 if reach <= 1 else min(1 + math.log(reach), 5.0) / reach
+    return length, np.int64(largest).view(np.float64)
+
+
+@kernel
+def _move(eta: Array, change: Array, length: float, offset: Array, mu: Array) -> None:
+    for row in range(len(eta)):
+        eta[row] += length * change[row]
+        mu[row] = mean_of(eta[row] + offset[row])
+
+
+@kernel
+def _secant_step(search: _Search, phi: float, gap: float) -> tuple[_Search, float, bool]:
+    """The next φ, and whether it is the root. `gap` is the step that Fisher scoring would take.
+
+    A likelihood that falls from the Poisson end means φ = 0, whatever it does further on.
+    """
+    if gap <= 0 and phi == SMALLEST_PHI:
+        return search, 0.0, True
+    low, high = (phi, search.high) if gap > 0 else (search.low, phi)
+    last_step = phi - search.previous
+    slope = (gap - search.previous_gap) / last_step
+    if slope < 0:
+        guess = phi - gap / slope
+        # The method's relative error is about the product of its last two relative steps.
+        error = abs(guess - phi) * min(max(abs(last_step), abs(guess - phi)) / phi, 1.0)
+    else:
+        guess = phi + gap if math.isnan(last_step) else phi * (8.0 if gap > 0 else 0.125)
+        error = abs(guess - phi)
+    done = min(error, high - low) <= 1e-9 * phi or low == LARGEST_PHI
+    if done:
+        guess = min(max(guess, low), high)
+    elif not low < guess < high:
+        guess = math.sqrt(low * high) if low > 0 else SMALLEST_PHI
+    guess = min(max(guess, SMALLEST_PHI), LARGEST_PHI, max(30 * phi, 10.0))
+    return _Search(low, high, phi, gap), guess, done
+
+
+@summing_kernel
+def _total(values: Array) -> float:
+    total = 0.0
+    for index in range(len(values)):
+        total += values[index]
+    return total
+
+
+@summing_kernel
+def _census(points: Points, eta: Array, negligible: float) -> tuple[float, bool]:
+    """The number of cells in the levels that have the gene, and whether a mean there vanishes."""
+    n_cells, n_vanishing = 0.0, 0
+    for row in range(len(eta)):
+        n_cells += points.row_cells[row] if eta[row] > -np.inf else 0.0
+        n_vanishing += (eta[row] > -np.inf) & (eta[row] < negligible)
+    return np.rint(n_cells), n_vanishing > 0
 
 
 @kernel
 def fit_genes(
-    points: Points,
-    counts: Array,
-    present: Array,
-    values: tuple[Array, Array, Array],
-    task: int,
-    phi: Array,
-    coefficients: Array,
-    scores: Array,
-    outcome: Array,
+    points: Points, counts: Array, distribution: Distribution, task: int, solution: Solution
 ) -> None:
-    """Fit each row of `counts` (genes × points) on the groups in which it is `present`.
+    """Fit each row of `counts`, genes × points, none of them all zero.
 
-    `phi` and `coefficients` hold starting values, NaN for none, and receive the results.
-    `values` is each gene's distribution of counts: its range of entries, their values and weights.
+    `solution` holds φ and starting coefficients, NaN for none, and receives the results.
     """
-    size, n_columns = counts.shape[1], coefficients.shape[1]
-    work, matrices = np.empty((5, size)), np.empty((2, n_columns, n_columns))
-    cells, eta, mu, step = work[0], work[1], work[2], np.empty(n_columns)
-    exposure = np.empty(size)
-    for point in range(size):
-        exposure[point] = exp(points.offset[point])
+    x, _, offset, _, _, size, n_cells = points
+    n_columns = solution.coefficients.shape[1]
+    per_row, matrices = np.empty((4, len(offset))), np.empty((2, n_columns, n_columns))
+    eta, mu, weights, terms = per_row[0], per_row[1], per_row[2], per_row[3]  # η has no offset.
+    information, derivative, no_derivative = matrices[0], matrices[1], matrices[1, :0]
+    step = np.empty(n_columns)
     for gene in range(len(counts)):
-        beta = coefficients[gene]
-        state = _State(
-            cells, counts[gene], eta, mu, work[3], work[4], beta, step, matrices[0], matrices[1]
-        )
-        total = expected = 0.0
-        for group in range(len(points.starts) - 1):
-            for point in range(points.starts[group], points.starts[group + 1]):
-                cells[point] = points.cells[point] * present[gene, group]
-                total += counts[gene, point]
-                expected += cells[point] * exposure[point]
-        log_rate = math.log(total / expected)
+        y, beta, phi = counts[gene], solution.coefficients[gene], solution.phi[gene]
+        own = slice(distribution.ranges[gene, 0], distribution.ranges[gene, 1])
+        values, frequencies = distribution.values[own], distribution.weights[own]
+        negligible = _start(points, y, solution.absent[gene], eta, weights, terms) - _NEGLIGIBLE
         if math.isnan(beta[0]):
-            for column in range(n_columns):
-                beta[column] = log_rate * points.constant[column]
-        _predict(points, beta, eta)
-        for point in range(size):
-            eta[point] += points.offset[point]
-            mu[point] = _mean(eta[point], cells[point])
-        lowest = log_rate - _NEGLIGIBLE
-        converged = _fit_coefficients(points, state, phi[gene], lowest)
-        own = slice(values[0][gene, 0], values[0][gene, 1])
-        if task == SCORE:
-            scores[gene] = _score(points, state, values[1][own], values[2][own], phi[gene])[0]
-        elif task != KEEP:
-            refit = task == ESTIMATE_JOINTLY
-            phi[gene], settled = _estimate_phi(
-                points, state, values[1][own], values[2][own], phi[gene], lowest, refit
-            )
-            if refit:
-                converged = _fit_coefficients(points, state, phi[gene], lowest)
-            converged = converged and settled
-        vanishing = 0
-        for point in range(size):
-            vanishing += (cells[point] != 0) & (eta[point] - points.offset[point] < lowest)
-        outcome[gene] = SEPARATED if vanishing else CONVERGED if converged else NOT_CONVERGED
+            gram(x, weights, information)
+            eliminate(information, no_derivative, step)
+            cross(x, terms, beta)
+            substitute(information, beta)
+        predict(x, beta, terms)
+        _move(eta, terms, np.float64(1), offset, mu)
+
+        search, phi_is_final = _Search(0.0, np.inf, np.nan, np.nan), task == KEEP_PHI
+        converged, largest, score, total_weight, total_square = False, np.inf, 0.0, 0.0, 0.0
+        for _ in range(_MAX_STEPS):
+            if not (converged and task == ESTIMATE_ONCE):  # One step of Newton's method for β.
+                _newton_terms(n_cells, size, y, mu, phi, terms, weights)
+                gram(x, weights, information)
+                eliminate(information, no_derivative, step)
+                cross(x, terms, step)
+                decrement = substitute(information, step)
+                predict(x, step, terms)
+                length, largest = _step_length(eta, mu, terms, phi, negligible)
+                if not math.isfinite(largest + decrement):
+                    converged = False
+                    break
+                for column in range(n_columns):
+                    beta[column] += length * step[column]
+                _move(eta, terms, length, offset, mu)
+                # Under separation the steps stay large, but gain nothing.
+                converged = largest < _LAST_STEP or decrement < 1e-9
+                if converged and task == ESTIMATE_ONCE:
+                    phi = 0.0  # where every search starts
+            if converged and phi_is_final:
+                break
+            if phi_is_final or not (
+                converged or (task == ESTIMATE_JOINTLY and largest < _NEAR_STEP)
+            ):
+                continue
+
+            phi = max(phi, SMALLEST_PHI)
+            reduced = phi * values[-1] > 1e3  # See `count_term`.
+            score = _phi_terms(n_cells, size, y, mu, phi, reduced, weights, terms)
+            score += count_term(values, frequencies, phi, reduced)
+            gram(x, weights, information)
+            gram(x, terms, derivative)
+            score += _COX_REID * eliminate(information, derivative, step)
+            total_weight, total_square = _total(weights), _total(terms)
+            gap = score / (total_square / 2)
+            if task == SCORE_PHI:
+                break
+            # η is off by about largest² / 2. That may neither decide the sign, nor shift the root.
+            following = _secant_step(search, phi, gap)
+            if converged or (abs(gap) > 4 * largest**2 * (1 + phi) and not following[2]):
+                search, phi, phi_is_final = following
+        else:
+            converged = False
+
+        n_present, separated = _census(points, eta, negligible)
+        outcome = CONVERGED if converged else NOT_CONVERGED
+        solution.outcome[gene], solution.phi[gene] = SEPARATED if separated else outcome, phi
+        solution.phi_score[gene], solution.df_resid[gene] = score, n_present
+        for column in range(n_columns):
+            solution.df_resid[gene] -= information[column, column] < np.inf
+        sums = solution.weight_sums
+        sums[gene, 0], sums[gene, 1], sums[gene, 2] = n_present, total_weight, total_square
+
+
+@kernel
+def means_at(eta: Array) -> Array:
+    """The inverse link of a flat array."""
+    mu = np.empty(len(eta))
+    for index in range(len(eta)):
+        mu[index] = mean_of(eta[index])
+    return mu

@@ -43,13 +43,14 @@ def trigamma(x: Array) -> Array:
 
 @kernel
 def _asymptotic_count_term(y: float, phi: float, reduced: bool) -> float:
-    shrink = 1 / (1 + phi * y)
-    total = ((-1 / phi if reduced else y) - 0.5) * y * shrink - mean_term(y, phi)
-    phi_power, shrink_power = 1.0, shrink * shrink
+    """One value's `count_term`, from the series of the digamma function: for 1/φ ≥ 12."""
+    inverse_scale = 1 / (1 + phi * y)
+    total = ((-1 / phi if reduced else y) - 0.5) * y * inverse_scale - mean_term(y, phi)
+    phi_power, scale_power = 1.0, inverse_scale * inverse_scale
     for coefficient in _DIGAMMA_SERIES:
-        total -= coefficient * phi_power * (1 - shrink_power)
+        total -= coefficient * phi_power * (1 - scale_power)
         phi_power *= phi * phi
-        shrink_power *= shrink * shrink
+        scale_power *= inverse_scale * inverse_scale
     return total
 
 
@@ -57,7 +58,8 @@ def _asymptotic_count_term(y: float, phi: float, reduced: bool) -> float:
 def count_term(values: Array, weights: Array, phi: float, reduced: bool) -> float:
     """The weighted sum over values y of Σ_{k<y} k / (1 + φk), continued to fractional y.
 
-    The `reduced` form is less by y/φ, which for huge counts would cancel in the score.
+    `values` and `weights` are flat. The `reduced` form is less by y/φ, which for huge counts
+    would cancel in the score.
     """
     theta = 1 / phi
     shift = max(0, math.ceil(_ASYMPTOTIC_THETA - theta))
@@ -74,7 +76,8 @@ def count_term(values: Array, weights: Array, phi: float, reduced: bool) -> floa
         else:
             # The term is θy − θ²(ψ(θ + y) − ψ(θ)), and ψ's recurrence moves θ to where it is large.
             large = theta + shift
-            difference = -_asymptotic_count_term(y, 1 / large, shift > 0) / large**2
+            always = shift > 0  # For a literal True, numba would compile the series again.
+            difference = -_asymptotic_count_term(y, 1 / large, always) / large**2
             for step in range(shift):
                 difference += y / ((theta + step) * (theta + step + y))
             term = theta * ((0.0 if reduced else y) - theta * difference)

@@ -48,7 +48,10 @@ def _weighted_sum(weights: Array, values: Array) -> float:
 
 @kernel
 def gaussian_sums(x: Array, columns: Array, at: Array, starts: Array, stops: Array) -> Array:
-    """Σ exp(−(x − at)²/2) · column, over x[start:stop], for each column and each point."""
+    """Σ exp(−(x − at)²/2) · column, over x[start:stop], as columns × points of `at`.
+
+    `x` is sorted, `columns` is columns × len(x), and `starts` and `stops` go with `at`.
+    """
     sums = np.empty((len(columns), len(at)))
     work = np.empty(len(x))
     for point in range(len(at)):

@@ -1,4 +1,4 @@
-"""The first pass of every fit: totals, and for likelihood fits each gene's tally of counts."""
+"""The first pass of every fit: totals, and for likelihood fits each gene's histogram of counts."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from .._blocks.parts import Block, frozen
 from .._blocks.passes import Pass
 from .._blocks.summary import Summary
 from .._kernels.compilation import Array
-from .._kernels.counts import SMALL_COUNTS, add_tallies
+from .._kernels.counts import SMALL_COUNTS, add_histogram
 
 _VALUES = np.arange(1, SMALL_COUNTS)
 
@@ -33,10 +33,10 @@ class CountHistogram(CountTotals):
     greatest_other: Array
 
 
-def _tally(split: Array, n_splits: int, block: Block, summary: Summary) -> None:
+def _add_histogram(split: Array, n_splits: int, block: Block, summary: Summary) -> None:
     counts = block.parts[0]
     shape = n_splits, counts.n_columns
-    add_tallies(
+    add_histogram(
         counts,
         frozen(split[block.rows], np.int32),
         summary.sums("small", (*shape, SMALL_COUNTS), np.uint32),
@@ -57,12 +57,12 @@ def summarise_counts(counts: Counts, split: Array) -> CountHistogram:
     n_splits = int(split.max()) + 1
     job = Pass(
         "Reading counts",
-        partial(_tally, split, n_splits),
+        partial(_add_histogram, split, n_splits),
         summary_bytes=128 * n_splits * len(counts.columns),
     )
     summary = counts.run(job, split=split)
     small, others, extremes = summary["small"][..., 1:], summary["others"], summary["extremes"]
-    # einsum, unlike BLAS, gives genes with equal tallies exactly equal sums wherever they stand.
+    # einsum, unlike BLAS, gives genes with equal histograms exactly equal sums wherever they stand.
     detected, squares, logs = (
         np.einsum("sgv,v->sg", small, terms.astype(float)) + others[..., index]
         for index, terms in enumerate((_VALUES > 0, _VALUES**2, np.log1p(_VALUES)))

@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.polynomial import chebyshev
 
 from .._kernels.compilation import Array
-from .._kernels.counts import DEPTH_NODES, add_column_moments
+from .._kernels.counts import DEPTH_NODES, add_cell_moments
 
 # The widths in ln(depth) over which the nodes are exact to about 1e-10.
 PROPORTIONAL_WIDTH = 3.0  # for μ proportional to depth
@@ -26,11 +26,25 @@ def chebyshev_rule(n_nodes: int) -> tuple[Array, Array]:
     return nodes, np.linalg.inv(chebyshev.chebvander(nodes, n_nodes - 1))
 
 
+def to_weights(moments: Array) -> Array:
+    """From moments along the last axis to the weights of as many nodes."""
+    n_nodes = moments.shape[-1]
+    return (moments.reshape(-1, n_nodes) @ chebyshev_rule(n_nodes)[1]).reshape(moments.shape)
+
+
 def _extremes(values: Array, codes: Array) -> tuple[Array, Array]:
     low, high = np.full(codes.max() + 1, np.inf), np.full(codes.max() + 1, -np.inf)
     np.minimum.at(low, codes, values)
     np.maximum.at(high, codes, values)
     return low, high
+
+
+def place_nodes(values: Array, interval: Array, n_nodes: int) -> tuple[Array, Array]:
+    """Each value's position in the range of its interval, and intervals × nodes over that range."""
+    low, high = _extremes(values, interval)
+    middle, radius = (low + high) / 2, (high - low) / 2
+    position = np.clip((values - middle[interval]) / np.maximum(radius, 1e-14)[interval], -1, 1)
+    return position, middle[:, None] + radius[:, None] * chebyshev_rule(n_nodes)[0]
 
 
 class DepthNodes:
@@ -43,21 +57,10 @@ class DepthNodes:
         cut = ((log_size - low[group]) * (np.ceil(span / width) / span)[group]).astype(np.int64)
         stride = cut.max() + 1
         interval, keys = pd.factorize(group * stride + cut, sort=True)
-        low, high = _extremes(log_size, interval)
-        middle, radius = (low + high) / 2, (high - low) / 2
-        nodes = chebyshev_rule(DEPTH_NODES)[0]
-
         self.interval = interval.astype(np.int32)  # per cell
-        self.position = np.clip(
-            (log_size - middle[interval]) / np.maximum(radius, 1e-14)[interval], -1, 1
-        )
         self.group = keys // stride  # per interval, ascending
-        self.log_size = middle[:, None] + radius[:, None] * nodes  # intervals × nodes
-        self.weights = self.weigh(np.ones((1, len(interval)))).reshape(self.log_size.shape)
-
-    def weigh(self, values: Array) -> Array:
-        """From rows of values at the cells to rows of weights at all the nodes."""
-        moments = np.zeros((len(values), *self.log_size.shape))
-        add_column_moments(values, self.interval, self.position, moments)
-        weights = moments.reshape(-1, DEPTH_NODES) @ chebyshev_rule(DEPTH_NODES)[1]
-        return weights.reshape(len(values), self.log_size.size)
+        # Per cell, in [−1, 1]; and intervals × nodes, as are the weights.
+        self.position, self.log_size = place_nodes(log_size, interval, DEPTH_NODES)
+        moments = np.zeros(self.log_size.shape)
+        add_cell_moments(self.interval, self.position, moments)
+        self.weights = to_weights(moments)

@@ -8,12 +8,14 @@ import numpy as np
 from ..._blocks.counts import Counts
 from ..._blocks.parts import Block, frozen, take
 from ..._blocks.passes import Pass
+from ..._blocks.resources import map_threads
 from ..._blocks.summary import Summary
 from ..._kernels import counts as kernels
 from ..._kernels.compilation import Array
 from ..._kernels.counts import DEPTH_NODES, FINE_BINS_PER_OCTAVE, LOWEST_OCTAVE, VALUE_NODES
+from ..._kernels.glm import Distribution
 from ..count_summary import CountHistogram, members
-from ..nodes import DepthNodes, chebyshev_rule
+from ..nodes import DepthNodes, chebyshev_rule, to_weights
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,10 @@ class Request:
 class _Collector:
     """Lays out, adds up and finishes the sums of one request."""
 
-    def __init__(self, request: Request, tallies: CountHistogram, split: int) -> None:
+    def __init__(self, request: Request, histogram: CountHistogram, split: int) -> None:
         self.request, self._split = request, split
-        greatest = tallies.greatest_other[split, request.genes]
-        least = tallies.least_other[split, request.genes]
+        greatest = histogram.greatest_other[split, request.genes]
+        least = histogram.least_other[split, request.genes]
         has_others = greatest > 0
         low, high = (
             np.frexp(np.maximum(np.where(has_others, edge, 1), 2.0**LOWEST_OCTAVE))[1] - 1
@@ -47,7 +49,7 @@ class _Collector:
         request = self.request
         shapes: dict[str, tuple[int, ...]] = {"values": (self._n_octaves.sum(), VALUE_NODES)}
         if request.nodes is not None:
-            for name in ("depth", "squares")[: 1 + request.squares]:
+            for name in ("counts", "squares")[: 1 + request.squares]:
                 shapes[name] = len(request.nodes.group), len(request.genes), DEPTH_NODES
         if request.median_of is not None:
             shapes["histogram"] = (kernels.FINE_BINS,)
@@ -65,35 +67,25 @@ class _Collector:
             counts = take(counts, request.genes, cells)
         kernels.add_value_moments(counts, self._row_of_octave_zero, sums["values"])
         if request.nodes is not None:
-            first = np.searchsorted(request.cells, block.rows.start)
-            own = slice(first, first + len(cells))
+            start = np.searchsorted(request.cells, block.rows.start)
+            own = slice(start, start + len(cells))
             interval, position = (
                 frozen(request.nodes.interval[own]),
                 frozen(request.nodes.position[own]),
             )
-            for name in sums.keys() & {"depth", "squares"}:
+            for name in sums.keys() & {"counts", "squares"}:
                 kernels.add_depth_moments(counts, interval, position, name == "squares", sums[name])
 
-    def finish(self, summary: Summary, tallies: CountHistogram) -> "Statistics":
+    def finish(self, summary: Summary, histogram: CountHistogram) -> "Statistics":
         request = self.request
         sums = {
             name: summary.pop((name, self._split), shape) for name, shape in self.shapes.items()
         }
-        at_nodes = {
-            name: (sums[name] @ chebyshev_rule(DEPTH_NODES)[1])
-            .transpose(1, 0, 2)
-            .reshape(len(request.genes), sums[name].shape[0] * DEPTH_NODES)
-            for name in sums.keys() & {"depth", "squares"}
-        }
-        return Statistics(
-            self._distribution(tallies.small[self._split, request.genes], sums["values"]),
-            at_nodes.get("depth"),
-            at_nodes.get("squares"),
-            _median(sums["histogram"]) if "histogram" in sums else np.nan,
-        )
+        small = histogram.small[self._split, request.genes]
+        return Statistics(self._distribution(small, sums.pop("values")), sums)
 
-    def _distribution(self, small: Array, moments: Array) -> tuple[Array, Array, Array]:
-        nodes, to_weights = chebyshev_rule(VALUE_NODES)
+    def _distribution(self, small: Array, moments: Array) -> Distribution:
+        nodes = chebyshev_rule(VALUE_NODES)[0]
         owner = np.repeat(np.arange(len(small)), self._n_octaves)
         octave = np.arange(len(owner)) - self._row_of_octave_zero[owner]
         used = moments[:, 0] > 0
@@ -103,46 +95,53 @@ class _Collector:
             [small_index + 1, np.outer(2.0 ** octave[used], (nodes + 3) / 2).ravel()]
         )
         weights = np.concatenate(
-            [small[small_owner, small_index], (moments[used] @ to_weights).ravel()]
+            [small[small_owner, small_index], to_weights(moments[used]).ravel()]
         )
         order = np.argsort(owners, kind="stable")
         starts = np.searchsorted(owners[order], np.arange(len(small) + 1))
-        return np.column_stack([starts[:-1], starts[1:]]), values[order], weights[order]
+        ranges = np.column_stack([starts[:-1], starts[1:]])
+        return Distribution(ranges, values[order], weights[order])
 
 
 @dataclass(frozen=True)
 class Statistics:
-    distribution: tuple[Array, Array, Array]  # each gene's range of entries; their values; weights
-    counts: Array | None  # genes × nodes: the weights that stand for Σ y f(depth)
-    squares: Array | None  # the same for Σ y² f(depth)
-    median: float
+    """What one request asked for. Genes are numbered within the request."""
 
-    def distribution_of(self, rows: Array) -> tuple[Array, Array, Array]:
-        ranges, values, weights = self.distribution
-        return ranges[rows], values, weights
+    distribution: Distribution
+    sums: dict[str, Array]
+
+    def at_nodes(self, genes: Array | slice = slice(None), name: str = "counts") -> Array:
+        """Genes × nodes: the weights that stand for Σ y f(depth), or with "squares" for y²."""
+        weights = to_weights(self.sums[name].transpose(1, 0, 2)[genes])
+        return weights.reshape(len(weights), -1)
+
+    @property
+    def median(self) -> float:
+        reached = np.cumsum(self.sums["histogram"])
+        bins = np.searchsorted(reached, [(reached[-1] + 1) // 2, reached[-1] // 2 + 1])
+        octave, step = np.divmod(bins, FINE_BINS_PER_OCTAVE)
+        return float(np.mean(2.0 ** (octave + LOWEST_OCTAVE) * (1 + step / FINE_BINS_PER_OCTAVE)))
 
 
-def _median(histogram: Array) -> float:
-    reached = np.cumsum(histogram)
-    bins = np.searchsorted(reached, [(reached[-1] + 1) // 2, reached[-1] // 2 + 1])
-    octave, step = np.divmod(bins, FINE_BINS_PER_OCTAVE)
-    return float(np.mean(2.0 ** (octave + LOWEST_OCTAVE) * (1 + step / FINE_BINS_PER_OCTAVE)))
-
-
-def _add(split: Array, collectors: list[_Collector], block: Block, summary: Summary) -> None:
+def _add(owner: Array, collectors: list[_Collector], block: Block, summary: Summary) -> None:
     for collector, cells in zip(
-        collectors, members(split[block.rows], len(collectors)), strict=True
+        collectors, members(owner[block.rows], len(collectors)), strict=True
     ):
         if len(cells):
             collector.add(block, cells, summary)
 
 
-def collect(counts: Counts, tallies: CountHistogram, requests: list[Request]) -> list[Statistics]:
-    """One request, and one result, for each split."""
-    collectors = [_Collector(request, tallies, index) for index, request in enumerate(requests)]
-    split = np.full(counts.n_cells, -1, np.int32)
-    for index, request in enumerate(requests):
-        split[request.cells] = index
-    size = sum(8 * int(np.prod(shape)) for each in collectors for shape in each.shapes.values())
-    summary = counts.run(Pass("Fitting", partial(_add, split, collectors), summary_bytes=size))
-    return [collector.finish(summary, tallies) for collector in collectors]
+def collect(
+    counts: Counts, histogram: CountHistogram, requests: dict[int, Request]
+) -> dict[int, Statistics]:
+    """A result for each split that has a request."""
+    collectors = [_Collector(request, histogram, split) for split, request in requests.items()]
+    owner = np.full(counts.n_cells, -1, np.int32)
+    for index, request in enumerate(requests.values()):
+        owner[request.cells] = index
+    n_bytes = sum(8 * int(np.prod(shape)) for each in collectors for shape in each.shapes.values())
+    summary = counts.run(Pass("Fitting", partial(_add, owner, collectors), summary_bytes=n_bytes))
+    finished = map_threads(
+        lambda each: each.finish(summary, histogram), collectors, counts.n_threads
+    )
+    return dict(zip(requests, finished, strict=True))

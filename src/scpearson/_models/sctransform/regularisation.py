@@ -4,11 +4,12 @@ import numpy as np
 from numpy.polynomial.polynomial import polyval
 
 from ..._kernels.compilation import Array
-from ..._kernels.smoothing import gaussian_sums
+from ..._kernels.smoothing import gaussian_sums, running_median
 
 _LEAST_GENES = 10
 _OUTLIER_SCORE = 10
 _SIGMA_PER_BANDWIDTH = 3 * 0.3706506
+_TREND_WINDOW = 0.2
 _EPSILON = 2.0**-52
 
 
@@ -20,6 +21,17 @@ class TooFewGenesError(ValueError):
             'With few cells or genes, use method="analytic" or "glm" (in `recipe`, the default '
             "flavor)."
         )
+
+
+def median_trend(abundance: Array, phi: Array) -> Array:
+    """glmGamPoi's trend: a weighted running median, over a share of the genes or at least 101."""
+    reach = min(max(int(_TREND_WINDOW * len(phi)) // 2, 50), (len(phi) - 1) // 2)
+    order = np.lexsort((phi, abundance))
+    weights = np.exp(-0.5 * (3 * np.arange(-reach, reach + 1) / max(reach, 1)) ** 2)
+    medians = np.pad(running_median(phi[order], weights), reach, mode="edge")
+    # Genes of equal abundance get one value, whatever their order.
+    levels, level = np.unique(abundance[order], return_inverse=True)
+    return np.interp(abundance, levels, np.bincount(level, medians) / np.bincount(level))
 
 
 def _spread(x: Array, iqr_of_normal: float) -> float:
@@ -39,7 +51,7 @@ def _gaussian_sums(x: Array, columns: Array, at: Array, sigma: float) -> Array:
     return sums
 
 
-def sample_by_abundance(x: Array, size: int) -> Array:
+def sample_by_abundance(x: Array, n_drawn: int) -> Array:
     """Positions of a systematic sample of the sorted `x` that favours where it is thin."""
     from scipy.optimize import brentq
 
@@ -47,8 +59,8 @@ def sample_by_abundance(x: Array, size: int) -> Array:
     bandwidth = max(1.06 * _spread(x, 1.34) * len(x) ** -0.2, 1e-9)
     grid = np.linspace(x[0] - 3 * bandwidth, x[-1] + 3 * bandwidth, 512)
     density = np.interp(x, grid, _gaussian_sums(x, np.ones((1, len(x))), grid, bandwidth)[0])
-    rate = brentq(lambda t: -np.expm1(-t / density).sum() - size, 0, 50 * density.max())
-    return np.searchsorted(np.cumsum(-np.expm1(-rate / density)), np.arange(size) + 0.5)
+    rate = brentq(lambda t: -np.expm1(-t / density).sum() - n_drawn, 0, 50 * density.max())
+    return np.searchsorted(np.cumsum(-np.expm1(-rate / density)), np.arange(n_drawn) + 0.5)
 
 
 def sheather_jones(x: Array) -> float:

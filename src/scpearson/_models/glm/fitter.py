@@ -1,0 +1,195 @@
+"""Running the GLM kernel over the genes of several splits, on collected nodes or whole columns."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+import numpy as np
+
+from ..._blocks.columns import map_columns
+from ..._blocks.resources import map_threads, progress_bar
+from ..._kernels.compilation import Array
+from ..._kernels.glm import CONVERGED, ESTIMATE_JOINTLY, Distribution, Solution, fit_genes
+from ..design import Design
+from ..method import FitData
+from ..nodes import DepthNodes
+from .grids import Cells, Nodes, cell_grid, depth_nodes, node_grids
+from .solver import Solver
+from .sufficient import Request, collect
+
+# The counts at the nodes are collected for as many splits as fit in this memory, in at most so
+# many passes. Beyond that, genes are read by column.
+_NODE_BYTES, _NODE_BYTES_PER_SPLIT, _MAX_PASSES = 80e6, 3e6, 8
+_GENES_PER_TASK = 1024
+
+
+def _rows(solution: Solution, rows: Array) -> Solution:
+    return Solution(*(field.take(rows, axis=0) for field in solution))
+
+
+def _set_rows(solution: Solution, rows: Array, values: Solution) -> None:
+    for field, own in zip(solution, values, strict=True):
+        field[rows] = own
+
+
+class SplitFit:
+    """The fit in one split. Its arrays have a row for every gene, of which `genes` have counts."""
+
+    def __init__(
+        self,
+        solver: Solver,
+        cells: Array,
+        genes: Array,
+        depth: DepthNodes | None,
+        distribution: Distribution,
+    ) -> None:
+        self.solver, self.cells, self.genes = solver, cells, genes
+        self._distribution = distribution
+        self.nodes = node_grids(solver, cells, depth)
+        self.solution = solver.start(np.zeros(len(distribution.ranges)))
+        # Each gene's place in `nodes`; one past the end means the cells themselves.
+        self.grid = np.zeros(len(distribution.ranges), np.int8)
+
+    @cached_property
+    def _cell_grid(self) -> Cells:
+        return cell_grid(self.solver, self.cells)
+
+    def _grid(self, index: int) -> Nodes | Cells:
+        return self.nodes[index] if index < len(self.nodes) else self._cell_grid
+
+    def solve(self, index: int, counts: Array, genes: Array, task: int, fit: Solution) -> Array:
+        """Update `fit` from the `counts` on one grid. Returns the grid that each gene needs."""
+        distribution = self._distribution._replace(ranges=self._distribution.ranges[genes])
+        fit_genes(self._grid(index).points, counts, distribution, task, fit)
+        needed = np.full(len(genes), index, np.int8)
+        if index < len(self.nodes) and len(self.nodes[index].limits):
+            failed = fit.outcome != CONVERGED
+            fit.coefficients[failed] = np.nan  # These start afresh, on the cells.
+            if task == ESTIMATE_JOINTLY:
+                fit.phi[failed] = 0
+            for nodes in self.nodes[index:]:
+                needed += ~nodes.are_exact_for(fit.coefficients)
+        return needed
+
+    def solve_columns(
+        self, counts: Array, rows: Array, genes: Array, task: int
+    ) -> tuple[Array, Solution, Array]:
+        """Fit `genes`, whose counts are those `rows` of dense genes × all cells.
+
+        This may run in another process, so it returns its results for `record`.
+        """
+        solution, grid = _rows(self.solution, genes), self.grid[genes]
+        for index in range(len(self.nodes) + 1):
+            if len(own := np.flatnonzero(grid == index)):
+                fit, weighed = _rows(solution, own), self._grid(index).weigh(counts, rows[own])
+                grid[own] = self.solve(index, weighed, genes[own], task, fit)
+                _set_rows(solution, own, fit)
+        return genes, solution, grid
+
+    def record(self, genes: Array, solution: Solution, grid: Array) -> None:
+        _set_rows(self.solution, genes, solution)
+        self.grid[genes] = grid
+
+
+def _solve_columns(
+    splits: list[SplitFit], wanted: Array, columns: Array, task: int, run: Array, counts: Array
+) -> list[tuple[Array, Solution, Array]]:
+    genes = columns[run]
+    return [
+        split.solve_columns(counts, np.flatnonzero(own), genes[own], task)
+        for split, own in zip(splits, wanted[:, genes], strict=True)
+    ]
+
+
+class GLMFitter:
+    """The regressions of some splits, refitted as often as the search for dispersions needs."""
+
+    def __init__(
+        self,
+        data: FitData,
+        solvers: dict[int, Solver],
+        nodes: dict[int, DepthNodes | None],
+        *,
+        collected: bool,
+    ) -> None:
+        self._data, self._collected = data, collected
+        every_gene = np.arange(data.shape[1])
+        requests = {
+            index: Request(data.cells[index], every_gene, nodes[index] if collected else None)
+            for index in solvers
+        }
+        self._statistics = collect(data.counts, data.summary, requests)
+        self.splits = {
+            index: SplitFit(
+                solver,
+                data.cells[index],
+                np.flatnonzero(data.summary.gene_totals[index]),
+                nodes[index],
+                self._statistics[index].distribution,
+            )
+            for index, solver in solvers.items()
+        }
+
+    def solve(self, task: int, phi: Array) -> None:
+        """Fit at `phi`, our splits × genes, and then do `task`."""
+        for split, own in zip(self.splits.values(), phi, strict=True):
+            split.solution.phi[:] = own
+        if self._collected:
+            self._solve_collected(task)
+        splits, counts = list(self.splits.values()), self._data.counts
+        wanted = np.zeros(phi.shape, bool)
+        for split, own in zip(splits, wanted, strict=True):
+            own[split.genes] = split.grid[split.genes] > 0 if self._collected else True
+        columns = np.flatnonzero(wanted.any(axis=0))
+        if not len(columns):
+            return
+        n_stored = self._data.summary.detected[:, columns].sum(axis=0)
+        for results in map_columns(
+            "Fitting",
+            partial(_solve_columns, splits, wanted, columns, task),
+            [(counts.matrix, counts.columns[columns])],
+            counts.n_threads,
+            n_stored if counts.matrix.is_sparse else None,
+            sum(3 * len(split.nodes) + 1 for split in splits),  # A turn on nodes is short.
+        ):
+            for split, result in zip(splits, results, strict=True):
+                split.record(*result)
+
+    def _solve_collected(self, task: int) -> None:
+        def solve(item: tuple[int, Array]) -> None:
+            index, genes = item
+            split, counts = self.splits[index], self._statistics[index].at_nodes(genes)
+            fit = _rows(split.solution, genes)
+            split.record(genes, fit, split.solve(0, counts, genes, task, fit))
+            bar.update()
+
+        items = []
+        for index, split in self.splits.items():
+            genes = split.genes[split.grid[split.genes] == 0]
+            starts = range(0, len(genes), _GENES_PER_TASK)
+            items += [(index, genes[start : start + _GENES_PER_TASK]) for start in starts]
+        with progress_bar("Fitting", len(items), "blocks") as bar:
+            map_threads(solve, items, self._data.counts.n_threads)
+
+
+def fitters(data: FitData, design: Design, *, sloped: bool) -> Iterator[partial[GLMFitter]]:
+    """Makers of fitters that between them cover the splits with cells. Hold one at a time."""
+    solvers = {
+        index: Solver(design.take(cells), np.log(data.size_factors[cells]), sloped=sloped)
+        for index, cells in enumerate(data.cells)
+        if len(cells)
+    }
+    nodes = {index: depth_nodes(solver) for index, solver in solvers.items()}
+    n_nodes = np.array([0 if each is None else each.log_size.size for each in nodes.values()])
+    if n_nodes.sum() > len(data.size_factors):
+        nodes = dict.fromkeys(solvers)
+    shares = 8 * n_nodes * data.shape[1] / (_NODE_BYTES + _NODE_BYTES_PER_SPLIT * data.shape[0])
+    collected = (
+        all(nodes[index] is not None and not len(solvers[index].covariates) for index in solvers)
+        and shares.max() <= 1
+        # Steep genes are read by column once for each fitter, so slopes get only one.
+        and shares.sum() <= (1 if sloped else _MAX_PASSES)
+    )
+    passes = np.ceil(np.cumsum(shares)) if collected else np.ones(len(shares))
+    for indices in np.split(np.array(list(solvers)), np.flatnonzero(np.diff(passes)) + 1):
+        own = {int(index): solvers[index] for index in indices}
+        yield partial(GLMFitter, data, own, nodes, collected=bool(collected))
