@@ -40,8 +40,8 @@ def _filtered_in_memory(*paths: Path) -> AnnData:
 def _files(n_cells: int, kind: str) -> list[Path]:
     if kind == "five files":  # Four fifths of their cells are kept.
         return [kang_file(n_cells // 4, seed=seed) for seed in range(5)]
-    if n_cells > MILLION:
-        return [repeated_file(kang_file(MILLION), n_cells // MILLION)]
+    if kind == "repeated":
+        return [repeated_file(kang_file(min(n_cells, MILLION)), max(n_cells // MILLION, 1))]
     return [kang_file(n_cells, kind)]
 
 
@@ -56,7 +56,7 @@ def _cache_pages(paths: list[Path]) -> None:
 def _measure_here(work: Any, load: Load, n_cells: int, kind: str) -> Result:
     scp.settings.progress = False
     work(load(*_files(WARM_UP, kind)))  # to compile and import
-    _cache_pages(_files(min(n_cells, MILLION), kind))
+    _cache_pages([kang_file(MILLION)] if kind == "repeated" else _files(n_cells, kind))
     cost = measure(partial(work, load(*_files(n_cells, kind))), repeats=3, patience=6, warm=True)
     return cost, resident_megabytes("VmHWM")
 
@@ -113,9 +113,9 @@ def million() -> Rows:
 
 
 def ten_million() -> Rows:
-    """The file of a million cells ten times over, which is also beyond 2³² non-zeros."""
+    """The file of a million cells ten times over, beyond 2³² non-zeros, beside it once."""
     ours, once = (
-        _isolated(scp.pp.recipe, _backed, size, "plain") for size in (10 * MILLION, MILLION)
+        _isolated(scp.pp.recipe, _backed, size, "repeated") for size in (10 * MILLION, MILLION)
     )
     yield _row("backed", 10 * MILLION, ours, "a million cells", once)
 

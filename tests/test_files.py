@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections import Counter
 from io import BytesIO
+from itertools import combinations_with_replacement
 
 import anndata
 import dask.array
@@ -199,6 +200,21 @@ def test_gzip_chunks_are_inflated_outside_hdf5(tmp_path, shuffle, dtype, small_b
         matrix = matrices.open_matrix(file.create_dataset("X", data=values, **options), "X")
         np.testing.assert_array_equal(read_all(matrix), values)
     assert 35 * 3 <= len(calls) <= 36 * 3  # Two threads may share one row of chunks.
+
+
+@pytest.mark.parametrize("userblock_size", [0, 512])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_any_range_of_scattered_chunks(tmp_path, compression, userblock_size):
+    values = np.arange(1, 48, dtype=np.int32)
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=userblock_size) as file:
+        dataset = file.create_dataset("a", (47,), "i4", chunks=(5,), compression=compression)
+        for start, stop in (20, 35), (0, 10), (35, 47), (10, 20):
+            dataset[start:stop] = values[start:stop]
+            file.flush()
+    with h5py.File(tmp_path / "a.h5") as file:
+        array = files.FileArray(file["a"])
+        for start, stop in combinations_with_replacement(range(48), 2):
+            np.testing.assert_array_equal(array[start:stop], values[start:stop])
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])

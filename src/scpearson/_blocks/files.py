@@ -5,6 +5,7 @@ from contextlib import suppress
 from importlib import import_module
 from itertools import product
 from math import prod
+from operator import add
 from typing import Any
 
 import deflate
@@ -26,6 +27,18 @@ def load_filters() -> None:
         import_module("hdf5plugin")
 
 
+def _chunk_addresses(dataset: h5py.Dataset) -> Array | None:
+    """Where each chunk of a vector lies in its file, if it can be read from there."""
+    file = dataset.file
+    is_plain = (file.driver, file.mode, file.userblock_size) == ("sec2", "r", 0)
+    is_supported = hasattr(os, "preadv") and hasattr(dataset.id, "chunk_iter")
+    if not (is_plain and is_supported and dataset.chunks and dataset.ndim == 1):
+        return None
+    chunks: list[Any] = []
+    dataset.id.chunk_iter(chunks.append)
+    return np.array([chunk.byte_offset for chunk in sorted(chunks)], np.int64)
+
+
 class FileArray:
     """Reads through the user's own handle while that is open here, and otherwise by path."""
 
@@ -41,6 +54,7 @@ class FileArray:
             self.has_gaps = dataset.id.get_num_chunks() < n_chunks
         else:
             self.has_gaps = not dataset.is_virtual and dataset.id.get_storage_size() == 0
+        self.addresses = None if self.filters or self.has_gaps else _chunk_addresses(dataset)
         self.handle: h5py.h5d.DatasetID | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,23 +99,41 @@ class FileArray:
             values = np.stack(list(values.reshape(self.dtype.itemsize, -1)), axis=1)
         return values.view(self.dtype).reshape(self.chunks)
 
+    def _read_compressed(self, dataset: h5py.h5d.DatasetID, first: int, out: Array) -> None:
+        height, *widths = self.chunks
+        tops = range(first - first % height, first + len(out), height)
+        for top, *left in product(tops, *(range(0, out.shape[1], width) for width in widths)):
+            chunk = self._inflate(dataset, (top, *left))[max(first - top, 0) :]
+            corner = max(top - first, 0), *left
+            target = out[tuple(map(slice, corner, map(add, corner, chunk.shape)))]
+            target[:] = chunk[tuple(map(slice, target.shape))]
+
+    def _read_plain(self, descriptor: int, addresses: Array, first: int, out: Array) -> None:
+        """One system call for each run of chunks that lie side by side."""
+        step, itemsize, rest = self.chunks[0], self.dtype.itemsize, out.view(np.uint8)
+        own = addresses[first // step : -(-(first + len(out)) // step)]
+        skipped = first % step * itemsize
+        for run in np.split(own, np.flatnonzero(np.diff(own) != step * itemsize) + 1):
+            target = rest[: len(run) * step * itemsize - skipped]
+            if len(target) and os.preadv(descriptor, [target], run[0] + skipped) < len(target):
+                raise OSError(f"{self.path} ends too early. {REOPEN_ADVICE}")
+            rest, skipped = rest[len(target) :], 0
+
     def __getitem__(self, rows: slice) -> Array:
+        """HDF5 works on one thread at a time, so the layouts that anndata writes go around it."""
         dataset, shape = self._open(), (rows.stop - rows.start, *self.shape[1:])
         values = np.empty(shape, self.dtype)
-        if self.has_gaps:  # HDF5 may leave the places of unwritten chunks untouched.
-            values.fill(self.fill_value)
-        elif self.filters in ([_GZIP], [_SHUFFLE, _GZIP]):  # HDF5 would inflate under its lock.
-            height, *widths = self.chunks
-            tops = range(rows.start - rows.start % height, rows.stop, height)
-            for top, *left in product(tops, *(range(0, shape[1], width) for width in widths)):
-                chunk = self._inflate(dataset, (top, *left))[max(rows.start - top, 0) :]
-                corner = max(top - rows.start, 0), *left
-                target = values[tuple(map(slice, corner, np.add(corner, chunk.shape)))]
-                target[:] = chunk[tuple(map(slice, target.shape))]
-            return values
-        stored = dataset.get_space()
-        stored.select_hyperslab((rows.start, 0)[: values.ndim], shape)
-        dataset.read(h5py.h5s.create_simple(shape), stored, values)
+        if self.addresses is not None:
+            descriptor = h5py.h5i.get_file_id(dataset).get_vfd_handle()
+            self._read_plain(descriptor, self.addresses, rows.start, values)
+        elif self.filters in ([_GZIP], [_SHUFFLE, _GZIP]) and not self.has_gaps:
+            self._read_compressed(dataset, rows.start, values)
+        else:
+            if self.has_gaps:  # HDF5 may leave the places of unwritten chunks untouched.
+                values.fill(self.fill_value)
+            stored = dataset.get_space()
+            stored.select_hyperslab((rows.start, 0)[: values.ndim], shape)
+            dataset.read(h5py.h5s.create_simple(shape), stored, values)
         return values
 
 

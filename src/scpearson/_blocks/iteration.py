@@ -42,13 +42,17 @@ def stored_sizes(windows: Sequence[Window], rows: slice) -> Array:
     return np.sum([matrix.bytes_before(_shifted(rows, at)) for matrix, at in windows], axis=0)
 
 
+def _reads(windows: Sequence[Window], rows: slice, size: int) -> list[slice]:
+    sizes, multiple = stored_sizes(windows, rows), max(each.rows_per_read for each, _ in windows)
+    return cut(sizes, int(sizes[-1] - sizes[0]) // size + 1, rows.start, multiple)
+
+
 def iterate_blocks(windows: Sequence[Window], rows: slice, job: Pass) -> Iterator[Block]:
     """Read about a block's size at a time, and cut that further where work space demands it."""
-    sizes, multiple = stored_sizes(windows, rows), max(each.rows_per_read for each, _ in windows)
-    for read in cut(sizes, int(sizes[-1] - sizes[0]) // job.block_bytes + 1, rows.start, multiple):
+    for read in _reads(windows, rows, job.block_bytes):
         parts = [matrix.read(_shifted(read, at)) for matrix, at in windows]
-        length = read.stop - read.start
-        size = int(sizes[read.stop - rows.start] - sizes[read.start - rows.start])
+        sizes = stored_sizes(windows, read)
+        length, size = read.stop - read.start, int(sizes[-1] - sizes[0])
         n_blocks = min(max(length * job.row_bytes, size // 2) // job.block_bytes + 1, length)
         for start, stop in pairwise(length * index // n_blocks for index in range(n_blocks + 1)):
             block = tuple(slice_rows(part, slice(start, stop)) for part in parts)

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._kernels.compilation import Array
 from .files import load_filters
-from .iteration import EntryError, Pass, iterate_blocks, stored_sizes
+from .iteration import EntryError, Pass, Window, iterate_blocks, stored_sizes
 from .matrices import DaskMatrix, Matrix, cut
 from .parts import Block
 from .resources import active_client, map_threads, map_with_bar, progress_bar, require_dask
@@ -96,16 +96,21 @@ def _has_dask_array(matrices: Sequence[Matrix]) -> bool:
     return any(isinstance(matrix, DaskMatrix) for matrix in matrices)
 
 
-def _run_on_threads(job: Pass, matrices: Sequence[Matrix], n_threads: int) -> Summary:
-    """Each thread takes one range of rows, so that the order of every sum is reproducible."""
-    everything = slice(0, matrices[0].shape[0])
-    windows = [(matrix, 0) for matrix in matrices]
-    costs = stored_sizes(windows, everything) + np.arange(everything.stop + 1) * job.row_bytes
+def _thread_ranges(job: Pass, windows: list[Window], rows: slice, n_threads: int) -> list[slice]:
+    costs = stored_sizes(windows, rows) + np.arange(rows.stop + 1) * job.row_bytes
     n_threads = min(
         n_threads,
         int(costs[-1]) // min(job.block_bytes, _LEAST_BYTES_PER_THREAD) + 1,
         _SUMMARY_BUDGET // max(job.summary_bytes, 1) + 1,
     )
+    return cut(costs, n_threads)
+
+
+def _run_on_threads(job: Pass, matrices: Sequence[Matrix], n_threads: int) -> Summary:
+    """Each thread takes one range of rows, so that the order of every sum is reproducible."""
+    everything = slice(0, matrices[0].shape[0])
+    windows = [(matrix, 0) for matrix in matrices]
+    ranges = _thread_ranges(job, windows, everything, n_threads)
     total, stopped = Summary(everything, Lock()), Event()
 
     def summarise_range(rows: slice) -> Summary:
@@ -118,7 +123,7 @@ def _run_on_threads(job: Pass, matrices: Sequence[Matrix], n_threads: int) -> Su
         return summary
 
     with progress_bar(job.label, everything.stop) as bar:
-        summaries = map_threads(summarise_range, cut(costs, n_threads), n_threads, stopped.set)
+        summaries = map_threads(summarise_range, ranges, len(ranges), stopped.set)
     while summaries:
         total.absorb(summaries.pop(), reuse=True)
     return total
