@@ -1,7 +1,8 @@
-"""Plots. Each draws into ``ax`` or a new figure, and returns the axes."""
+"""Plots. Each returns the axes that it drew into, or its figure if it has several panels."""
 
 from ._cells import gene_fit, residuals
 from ._check_fit import check_fit
 from ._genes import dispersion, residual_variance
+from ._spectrum import spectrum
 
-__all__ = ["check_fit", "dispersion", "gene_fit", "residual_variance", "residuals"]
+__all__ = ["check_fit", "dispersion", "gene_fit", "residual_variance", "residuals", "spectrum"]
