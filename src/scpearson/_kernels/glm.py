@@ -336,12 +336,3 @@ def fit_genes(
             solution.df_resid[gene] -= information[column, column] < np.inf
         sums = solution.weight_sums
         sums[gene, 0], sums[gene, 1], sums[gene, 2] = n_present, total_weight, total_square
-
-
-@kernel
-def means_at(eta: Array) -> Array:
-    """The inverse link of a flat array."""
-    mu = np.empty(len(eta))
-    for index in range(len(eta)):
-        mu[index] = mean_of(eta[index])
-    return mu

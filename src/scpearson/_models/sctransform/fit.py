@@ -9,8 +9,9 @@ from scipy import special
 
 from ..._blocks.resources import map_threads
 from ..._kernels.compilation import Array
-from ..._kernels.glm import ESTIMATE_ONCE, KEEP_PHI, fit_genes, means_at
+from ..._kernels.glm import ESTIMATE_ONCE, KEEP_PHI, fit_genes
 from ..._kernels.likelihood import trigamma
+from ..._kernels.means import to_means
 from ..design import Design
 from ..glm.solver import Solver
 from ..glm.sufficient import Request, Statistics, collect
@@ -98,8 +99,8 @@ def _step_one_v1(split: _Split, statistics: Statistics) -> _Estimates:
     sum_by_gene = partial(np.bincount, owner, minlength=len(y))
     detected, moving = sum_by_gene(weights), np.ones(len(y), bool)
     with np.errstate(all="ignore"):  # Genes that go astray are left out below.
-        eta = intercept[:, None] + slope[:, None] * split.points.offset
-        mu = means_at(eta.ravel()).reshape(eta.shape)
+        mu = intercept[:, None] + slope[:, None] * split.points.offset
+        to_means(mu.reshape(-1))
         theta = len(split.cells) / (squares / mu**2 - 2 * y / mu + cells).sum(axis=1)
         for _ in range(_NEWTON_STEPS):
             old = np.abs(theta)
