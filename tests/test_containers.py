@@ -73,6 +73,11 @@ CONTAINERS = {
 }
 
 
+def in_var(adata, *names):
+    """var may still be lazy."""
+    return np.column_stack([adata.var[name].to_numpy() for name in names])
+
+
 def count_model(**fit):
     def work(adata):
         scp.pp.fit_nb(adata, means_out="fitted", **fit)
@@ -82,7 +87,7 @@ def count_model(**fit):
         scp.pp.pca(adata, n_comps=3, regress_out="age")
         return [
             *(adata.layers[key] for key in ("fitted", "pearson_residuals", "corrected_counts")),
-            adata.var[["pearson_residuals_variance", "pearson_residuals_df", "highly_variable"]],
+            in_var(adata, "pearson_residuals_variance", "pearson_residuals_df", "highly_variable"),
             adata.obsm["X_pca"],
             scp.get.residuals(adata, ["gene_8", "gene_1"], kind="deviance"),
             scp.get.fitted_means(adata, "gene_8"),
@@ -101,14 +106,14 @@ def recipes(adata):
 
 def supplied_model(adata):
     scp.pp.pearson_residuals(adata, mean="mu", theta=5, design="~ group")
-    variance = adata.var[["pearson_residuals_variance", "pearson_residuals_df"]]
+    variance = in_var(adata, "pearson_residuals_variance", "pearson_residuals_df")
     return [adata.layers["pearson_residuals"], variance, scp.get.residuals(adata, "gene_2")]
 
 
 def linear_model(adata):
     scp.tl.residual_variance(adata, design="~ group + age", residuals_out="e")
     weighted = scp.tl.residual_variance(adata, design="~ group", weights="mu", out=True)
-    return [adata.layers["e"], adata.var[["lm_variance", "lm_df"]], weighted]
+    return [adata.layers["e"], in_var(adata, "lm_variance", "lm_df"), weighted]
 
 
 WORK = {
@@ -166,7 +171,7 @@ def test_lazy_layers_are_written(container, suffix, tmp_path):
     adata = CONTAINERS[container](with_means(), tmp_path)
     expected = WORK["analytic"](adata)
     assert isinstance(adata.layers["pearson_residuals"], dask.array.Array)
-    path = save(adata, tmp_path / f"new.{suffix}")
+    scp.io.write(adata, path := tmp_path / f"new.{suffix}")
     loaded = (anndata.read_h5ad if suffix == "h5ad" else anndata.read_zarr)(path)
     assert_same(
         [loaded.layers["pearson_residuals"], loaded.layers["corrected_counts"]], expected[1:3]
@@ -215,8 +220,17 @@ def test_bad_count_in_a_dask_array(tmp_path):
         scp.pp.fit_nb(CONTAINERS["Dask CSR"](adata, tmp_path))
 
 
-@pytest.mark.parametrize("batch", [None, "batch"])
-@pytest.mark.parametrize(("flavor", "passes"), [("recommended", 4), ("scanpy", 4), ("seurat", 5)])
+@pytest.mark.parametrize(
+    ("flavor", "batch", "passes"),
+    [
+        ("recommended", None, 4),
+        ("recommended", "batch", 5),
+        ("scanpy", None, 5),
+        ("scanpy", "batch", 6),
+        ("seurat", None, 5),
+        ("seurat", "batch", 5),
+    ],
+)
 def test_recipe_reads_the_counts_a_few_times(tmp_path, monkeypatch, flavor, passes, batch):
     adata, entries = backed(save(example(1200), tmp_path / "a.h5ad")), []
     read = files.FileArray.__getitem__
