@@ -165,6 +165,7 @@ def test_around_the_block_size(load, n_cells, work, tmp_path, monkeypatch):
     assert_same(WORK[work](load(with_means(n_cells), tmp_path)), expected)
 
 
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
 @pytest.mark.parametrize("container", ["backed", "lazy h5ad", "lazy zarr", "Dask CSR"])
 def test_lazy_layers_are_written(container, suffix, tmp_path):
