@@ -14,7 +14,13 @@ from scpearson._analyses.covariance import DepthGrid
 def sparse_counts(n_cells, n_genes):
     """Shallow enough, and with enough cells, for the grid. One cell is empty, but has entries."""
     adata = scp.datasets.simulate(
-        n_cells, n_genes, n_groups=6, depth=n_genes / 4, depth_spread=0.2, log_fold_change=2, rng=0
+        n_cells,
+        n_genes,
+        n_groups=6,
+        depth=n_genes / 4,
+        depth_spread=0.2 if n_cells > 60 else 0.6,
+        log_fold_change=2,
+        rng=0,
     )
     adata.X.data[: adata.X.indptr[1]] = 0
     adata.obs["batch"], adata.obs["age"] = np.arange(n_cells) % 2, np.sin(np.arange(n_cells))
@@ -78,10 +84,10 @@ def test_grid_route(fit, iterative, route, monkeypatch):
 
 ROUTES = {
     "cells": ((300, 450), {"from_cells"}),
-    "genes": ((500, 200), {"from_genes"}),
-    "genes on a grid": ((3000, 200), {"from_genes", "zero_residuals"}),
-    "iterative": ((500, 200), {"iteratively"}),
-    "iterative on a grid": ((3000, 200), {"iteratively", "zero_residuals"}),
+    "genes": ((60, 40), {"from_genes"}),
+    "genes on a grid": ((1500, 200), {"from_genes", "zero_residuals"}),
+    "iterative": ((60, 40), {"iteratively"}),
+    "iterative on a grid": ((1500, 200), {"iteratively", "zero_residuals"}),
 }
 
 

@@ -1,8 +1,8 @@
 """Products with the matrix R of residuals, each in one pass and without holding R.
 
 The columns of common genes are written out block by block, for BLAS. The others use that most
-counts are zero: R = S + L·Z, where Z holds the residuals of zeros on a fine grid of depths, L
-interpolates each cell between its two grid points, and the sparse S corrects the non-zeros.
+counts are zero: R = S + L·Z, where Z holds the residuals of zeros on a grid of depths, L
+interpolates each cell between four grid points, and the sparse S corrects the non-zeros.
 """
 
 from dataclasses import dataclass
@@ -11,9 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 
 from .._blocks.counts import Counts
-from .._blocks.parts import Block, add_cross, from_scipy, frozen, take, transposed, width_of
+from .._blocks.parts import (
+    Block,
+    add_cross,
+    from_scipy,
+    frozen,
+    sparse_rows,
+    take,
+    to_scipy,
+    transposed,
+    width_of,
+)
 from .._blocks.passes import Pass
 from .._blocks.summary import Summary
 from .._kernels import products
@@ -26,8 +37,11 @@ from .._models.strata import Strata
 from .._settings import settings
 from .residuals import fill, pearson_block
 
-# In ln(depth). Interpolation is then off by 3e-7 of a residual: about float32's rounding.
-_GRID_STEP = 0.004
+# Steps in ln(depth), at which cubic interpolation is about as accurate as float32. A power of depth
+# bends faster, and a variance floor makes a kink.
+_STEP, _SLOPED_STEP, _KINKED_STEP = 0.08, 0.02, 0.004
+_NEAREST = np.arange(4, dtype=np.int32)
+_LAGRANGE = np.linalg.inv(np.vander(_NEAREST - 1.0))  # from powers of a position to the weights
 _MAX_GRID_BYTES = 2**28
 _COMMON_DENSITY = 0.2  # From here on, a gene's column is cheaper to write out.
 
@@ -42,28 +56,26 @@ class DepthGrid:
     """The same depths, evenly spaced in logs, for each stratum."""
 
     strata: Strata
-    lowest: float
-    length: int
+    log_depths: Array
 
     @property
     def n_points(self) -> int:
-        return self.length * len(self.strata.split)
+        return len(self.log_depths) * len(self.strata.split)
 
-    def interpolation(self, rows: slice) -> sparse.csr_array:
+    def interpolation(self, rows: slice) -> SparseRows:
         """Rows of L. Those of empty cells are zero."""
-        size = self.strata.size_factors[rows]
-        position = np.maximum(np.log(np.maximum(size, 1e-300)) - self.lowest, 0) / _GRID_STEP
-        below = position.astype(np.int32)
-        weights = np.column_stack([1 - (position - below), position - below]) * (size > 0)[:, None]
-        below += self.strata.code[rows] * self.length
-        indptr = np.arange(0, 2 * len(size) + 1, 2, dtype=np.int32)
-        buffers = weights.ravel(), np.column_stack([below, below + 1]).ravel(), indptr
-        return sparse.csr_array(buffers, shape=(len(size), self.n_points))
+        size, (start, lowest) = self.strata.size_factors[rows], self.log_depths[:2]
+        position = np.maximum(np.log(np.maximum(size, 1e-300)) - lowest, 0) / (lowest - start)
+        first = position.astype(np.int32)
+        weights = np.vander(position - first, len(_NEAREST)) @ _LAGRANGE * (size > 0)[:, None]
+        points = (first + self.strata.code[rows] * len(self.log_depths))[:, None] + _NEAREST
+        indptr = np.arange(len(size) + 1) * len(_NEAREST)
+        return sparse_rows(indptr, points.ravel(), weights.ravel(), self.n_points)
 
     def zero_residuals(self) -> Array:
         """Z."""
-        stratum, step = np.divmod(np.arange(self.n_points), self.length)
-        parameters = self.strata.parameters(stratum, np.exp(self.lowest + _GRID_STEP * step))
+        stratum, step = np.divmod(np.arange(self.n_points), len(self.log_depths))
+        parameters = self.strata.parameters(stratum, np.exp(self.log_depths[step]))
         out = np.empty((self.n_points, parameters.means.shape[1]))
         fill(from_scipy(sparse.csr_array(out.shape, dtype=np.float32)), parameters, out)
         return out
@@ -81,17 +93,23 @@ def choose_grid(model: Model) -> tuple[DepthGrid | None, Array]:
     if (strata := model.strata) is None:
         return none
     sizes = model.size_factors[model.size_factors > 0]
-    lowest, length = np.log(sizes.min()), int(np.log(sizes.max() / sizes.min()) / _GRID_STEP) + 3
+    step = _KINKED_STEP if model.floor.any() else _SLOPED_STEP if strata.is_sloped else _STEP
+    length = int(np.log(sizes.max() / sizes.min()) / step) + len(_NEAREST) + 1
     n_points = length * len(strata.split)
     if 2 * n_points > len(sizes) or 8 * n_points * model.n_genes > _MAX_GRID_BYTES:
         return none
-    each = np.arange(len(strata.split))
+    log_depths, each = (
+        np.log(sizes.min()) + step * np.arange(-1, length - 1),
+        np.arange(len(strata.split)),
+    )
     typical = means_of(strata.parameters(each, np.full(len(each), sizes.mean())))
     density = np.average(-np.expm1(-typical), 0, np.bincount(strata.code, minlength=len(each)))
-    on_grid = (density <= _COMMON_DENSITY) & ~strata.is_steep
+    at_the_ends = DepthGrid(strata, log_depths[[0, -1]]).zero_residuals()
+    is_clipped = (at_the_ends <= -model.clip.min()).any(axis=0)
+    on_grid = (density <= _COMMON_DENSITY) & ~strata.is_steep & ~is_clipped
     if on_grid.mean() < 0.3 or (strata := model.select(np.flatnonzero(on_grid)).strata) is None:
         return none
-    return DepthGrid(strata, lowest, length), on_grid
+    return DepthGrid(strata, log_depths), on_grid
 
 
 class _Terms(NamedTuple):
@@ -110,24 +128,23 @@ def _add_cross(name: Any, left: SparseRows, right: Array | SparseRows, summary: 
 
 @dataclass(frozen=True)
 class _Blocks:
-    """What is done with each block. The written-out genes come first, then those on the grid."""
+    """What is done with each block. The genes on the grid come first, then the written-out ones."""
 
     model: Model  # of the written-out genes
     grid: DepthGrid | None
     design: Design
 
     def terms(self, block: Block, dtype: Any) -> _Terms:
-        counts, n_dense = block.parts[0], self.model.n_genes
+        counts = block.parts[0]
         if self.grid is None:
             nothing = from_scipy(sparse.csr_array((block.n_rows, 0)))
             return _Terms(frozen(pearson_block(self.model, dtype, block)), nothing, nothing)
-        written, others = (
-            take(counts, c) for c in np.split(np.arange(counts.n_columns), [n_dense])
-        )
+        columns = np.split(np.arange(counts.n_columns), [counts.n_columns - self.model.n_genes])
+        others, written = (take(counts, each) for each in columns)
         return _Terms(
             frozen(pearson_block(self.model, dtype, Block(block.rows, (written,)))),
             self.grid.nonzero_corrections(others, block.rows),
-            from_scipy(self.grid.interpolation(block.rows)),
+            self.grid.interpolation(block.rows),
         )
 
     def add_crosses(self, name: str, left: SparseRows, terms: _Terms, summary: Summary) -> None:
@@ -135,13 +152,16 @@ class _Blocks:
         _add_cross((name, "sparse"), left, terms.corrections, summary)
 
     def add_gram(self, dtype: Any, block: Block, summary: Summary) -> None:
+        """Add to a matrix H, where H + Hᵀ has the written-out genes' products twice."""
         terms = dense, corrections, interpolation = self.terms(block, dtype)
-        summary.sums("dense", (dense.shape[1],) * 2)[:] += dense.T @ dense
-        products.add_half_gram(corrections, summary.sums("sparse", (corrections.n_columns,) * 2))
-        mixed = np.zeros((corrections.n_columns, dense.shape[1]), dtype)
+        n_sparse, n_dense = corrections.n_columns, dense.shape[1]
+        half = summary.sums("half", (n_sparse + n_dense,) * 2)
+        half[n_sparse:, n_sparse:] += dense.T @ dense
+        products.add_half_gram(corrections, half)
+        mixed = np.zeros((n_sparse, n_dense), dtype)
         rounded = corrections._replace(data=frozen(corrections.data, dtype))
         products.add_product(transposed(rounded), dense, mixed)
-        summary.sums("mixed", mixed.shape)[:] += mixed
+        half[:n_sparse, n_sparse:] += mixed
         self.add_crosses("design", self.design.block(block.rows), terms, summary)
         self.add_crosses("grid", interpolation, terms, summary)
 
@@ -181,7 +201,7 @@ class ResidualMatrix:
         grid, on_grid = (None, np.zeros(model.n_genes, bool)) if precise else choose_grid(model)
         blocks = _Blocks(model.select(np.flatnonzero(~on_grid)), grid, design)
         return cls(
-            np.argsort(on_grid, kind="stable"), blocks, np.float64 if precise else np.float32
+            np.argsort(~on_grid, kind="stable"), blocks, np.float64 if precise else np.float32
         )
 
     @cached_property
@@ -189,7 +209,7 @@ class ResidualMatrix:
         """L and Z."""
         if (grid := self.blocks.grid) is None:
             return sparse.csr_array((len(self.blocks.model.split), 0)), np.empty((0, 0))
-        return grid.interpolation(slice(None)), grid.zero_residuals()
+        return to_scipy(grid.interpolation(slice(None))), grid.zero_residuals()
 
     def _run(self, counts: Counts, summarise: Any, width: int) -> Summary:
         n_dense = self.blocks.model.n_genes
@@ -203,10 +223,10 @@ class ResidualMatrix:
     def _cross(self, summary: Summary) -> Array:
         interpolation, zeros = self._low_rank
         on_grid = (self.blocks.design.matrix.T @ interpolation) @ zeros
-        return np.hstack([summary["design", "dense"], summary["design", "sparse"] + on_grid])
+        return np.hstack([summary["design", "sparse"] + on_grid, summary["design", "dense"]])
 
     def _factors(self, vectors: Array, dtype: Any) -> tuple[Array, Array, Array]:
-        dense, others = np.split(np.ascontiguousarray(vectors), [self.blocks.model.n_genes])
+        others, dense = np.split(np.ascontiguousarray(vectors), [self._low_rank[1].shape[1]])
         return dense.astype(dtype), others, self._low_rank[1] @ others
 
     def gram(self, counts: Counts) -> SecondMoments:
@@ -214,22 +234,20 @@ class ResidualMatrix:
         summary = self._run(counts, partial(self.blocks.add_gram, self.dtype), len(self.order))
         interpolation, zeros = self._low_rank
         on_grid = summary["grid", "sparse"] + (interpolation.T @ interpolation) @ zeros / 2
-        product, n_dense = np.empty((len(self.order),) * 2), self.blocks.model.n_genes
-        first, last = np.s_[:n_dense], np.s_[n_dense:]
-        half = summary["sparse"]
-        half += np.matmul(zeros.T, on_grid, out=product[last, last])
-        np.add(half, half.T, out=product[last, last])
-        product[first, first] = summary["dense"]
-        product[last, first] = summary["mixed"] + zeros.T @ summary["grid", "dense"]
-        product[first, last] = product[last, first].T
-        return SecondMoments(product, self._cross(summary))
+        half, n_sparse = summary["half"], zeros.shape[1]
+        half[n_sparse:, n_sparse:] /= 2
+        if n_sparse:  # half[:n_sparse] += Zᵀ · on_grid, with no temporary of that size
+            on_grid = np.hstack([on_grid, summary["grid", "dense"]])
+            blas.dgemm(1.0, on_grid.T, zeros, 1.0, half[:n_sparse].T, overwrite_c=True)
+        products.add_transpose(half)
+        return SecondMoments(half, self._cross(summary))
 
     def matmat(self, counts: Counts, vectors: Array) -> SecondMoments:
         """RᵀR · vectors."""
         summarise = partial(self.blocks.add_product, self._factors(vectors, np.float64))
         summary = self._run(counts, summarise, vectors.shape[1])
         others = summary["sparse"] + self._low_rank[1].T @ summary["grid"]
-        return SecondMoments(np.vstack([summary["dense"], others]), self._cross(summary))
+        return SecondMoments(np.vstack([others, summary["dense"]]), self._cross(summary))
 
     def scores(self, counts: Counts, coefficients: Array, loadings: Array) -> Array:
         """(R − X · coefficients) · loadings, in float32. Empty cells lie at the origin."""

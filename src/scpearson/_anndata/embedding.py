@@ -14,7 +14,7 @@ from .._kernels.compilation import Array
 from .._models.design import Design
 from .._models.messages import warn
 from .._models.model import Model, Status
-from .designs import PendingDesign
+from .designs import DesignSpec
 from .flavors import Steps
 from .places import Place, exists, in_memory, keys, read, read_record
 from .reuse import LoadedModel
@@ -68,7 +68,7 @@ class Embedding(NamedTuple):
         return {PCA: changes} | without_projection(adata, key)
 
 
-def nuisance_design(regressors: PendingDesign | None, model: Model) -> Design:
+def nuisance_design(regressors: DesignSpec | None, model: Model) -> Design:
     """What is taken off residuals: their mean, and any regressors."""
     intercept = Design.intercept(len(model.size_factors))
     if regressors is None:

@@ -14,7 +14,7 @@ from .._kernels.compilation import Array
 from .._models.design import Design
 from . import arguments
 from .arguments import Labels
-from .designs import PendingDesign, read_regressors
+from .designs import DesignSpec, read_regressors
 from .genes import read_mask
 from .places import Place
 from .schema import ModelRecord, read_entry
@@ -90,7 +90,7 @@ class Steps:
     denoise: bool | None = None
     batch: Labels | None = None
     mask: Array | None = None  # the positions of the genes that may be selected
-    regress_out: PendingDesign | None = None
+    regress_out: DesignSpec | None = None
 
     @property
     def rules(self) -> Flavor:
@@ -129,6 +129,6 @@ class Steps:
             steps = replace(steps, mask=np.flatnonzero(mask))
         if (matrix := read_entry(adata, settings, "obsm", "regressors")) is not None:
             steps = replace(
-                steps, regress_out=PendingDesign(recipe["regress_out"], Design.of(matrix).take)
+                steps, regress_out=DesignSpec(recipe["regress_out"], Design.of(matrix).take)
             )
         return steps

@@ -95,3 +95,13 @@ def add_transposed_product(rows: SparseRows, dense: Array, out: Array) -> None:
             column, value = columns[entry], values[entry]
             for component in range(dense.shape[1]):
                 out[column, component] += value * dense[index, component]
+
+
+@kernel
+def add_transpose(matrix: Array) -> None:
+    """matrix += matrixᵀ, in strips of columns that stay in the nearest cache."""
+    for start in range(0, len(matrix), 32):
+        for index in range(start, len(matrix)):
+            for column in range(start, min(start + 32, index + 1)):
+                matrix[index, column] += matrix[column, index]
+                matrix[column, index] = matrix[index, column]
