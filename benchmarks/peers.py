@@ -1,4 +1,4 @@
-"""The main jobs, side by side with scanpy, NumPy and R."""
+"""The main jobs, side by side with scanpy, crest-sc, NumPy and R."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -44,6 +44,10 @@ def _new_process() -> Rows:
     scanpy = sorted(in_new_process(theirs) for _ in range(5))[2]
     yield row("pbmc3k, new process, import to layer", warm, "scanpy", scanpy)
     yield row("compiling for that, once", Cost(cold.seconds - warm.seconds))
+    recipe = read + "import scpearson as scp; scp.pp.recipe(a)"
+    with TemporaryDirectory() as cache:
+        cold, warm = (in_new_process(recipe, NUMBA_CACHE_DIR=cache) for _ in range(2))
+    yield row("compiling for the recipe, once", Cost(cold.seconds - warm.seconds))
     ours, theirs = (
         min(in_new_process(f"import {names}") for _ in range(5))
         for names in ("anndata, scpearson", "anndata")
@@ -57,6 +61,11 @@ def residuals() -> Rows:
     scanpy = measure(lambda: sc.experimental.pp.normalize_pearson_residuals(bare(large)))
     yield row("kang × 4, fit and layer", ours, "scanpy", scanpy)
     yield row("the same", ours, "filling the output", measure(partial(fill_output, large.shape)))
+    part = large[:30_000].copy()
+    scanpy = measure(lambda: sc.experimental.pp.normalize_pearson_residuals(bare(part)))
+    yield row(
+        "30,000 cells, fit and layer", measure(partial(fit_and_layer, part)), "scanpy", scanpy
+    )
 
     kang = real("kang_ifnb")
     scp.pp.fit_nb(kang, means_out="mu")
@@ -112,10 +121,57 @@ def fits() -> Rows:
         genes = np.random.default_rng(0).permutation(adata.n_vars)[:n_genes]
         sample = in_r(f"glmGamPoi:{design}", adata.X[:, genes], adata.obs)
         yield row(work, measure(fit), "glmGamPoi", Cost(sample.seconds * adata.n_vars / n_genes))
-    kang.obs["sample"] = np.arange(kang.n_obs) % 20
-    for method in ("sct_v2", "glm"):
-        fit = partial(scp.pp.fit_nb, kang, method=method, split_by="sample")
-        yield row(f"{method}, 20 splits", measure(fit))
+
+
+def designs() -> Rows:
+    large, rng = kang_times_four(), np.random.default_rng(0)
+    large.obs["group"] = rng.integers(4, size=large.n_obs).astype(str)
+    large.obs["x"] = rng.normal(size=large.n_obs)
+    large.obs["sample"] = np.arange(large.n_obs) * 100 // large.n_obs
+
+    def glm(**keywords: Any) -> Cost:
+        return measure(partial(scp.pp.fit_nb, large, method="glm", **keywords), patience=3)
+
+    factor = glm(design="~ group")
+    own = glm(design="~ group", dispersion="gene")
+    yield row("glm, a factor", factor, "the same without a trend", own)
+    yield row(
+        "glm, a factor and a covariate", glm(design="~ group + x"), "the factor alone", factor
+    )
+    yield row("glm, a factor in 100 splits", glm(design="~ group", split_by="sample"))
+
+
+def _crest(frame: Any) -> None:
+    import crest
+
+    frame = frame.copy()
+    crest.pp.normalize_total(frame)
+    crest.pp.log1p(frame)
+    crest.pp.highly_variable_genes(frame, n_top_genes=2000)
+    crest.tl.pca(frame, n_comps=50)
+
+
+def recipes() -> Rows:
+    """crest-sc gets its own container ready made, as we get an AnnData."""
+    import crest
+
+    def recipe(adata: AnnData, **keywords: Any) -> Cost:
+        return measure(lambda: scp.pp.recipe(bare(adata), **keywords))
+
+    simulated = scp.datasets.simulate(45_000, 12_000, n_groups=12, depth=2500, rng=0)
+    for name, adata in (("45,000 simulated cells", simulated), ("kang × 4", kang_times_four())):
+        ours, theirs = recipe(adata), measure(partial(_crest, crest.BioFrame.from_anndata(adata)))
+        yield row(f"recipe, {name}", ours, "crest-sc", theirs)
+    yield row("the same", ours, "n_jobs=1", recipe(adata, n_jobs=1))
+    yield row("the same", ours, "n_jobs=64", recipe(adata, n_jobs=64))
+    yield row("the same", ours, "denoise=False", recipe(adata, denoise=False))
+    yield row('recipe, flavor="seurat"', recipe(adata, flavor="seurat"), "our default", ours)
+
+    scp.pp.fit_nb(adata)
+    select = partial(scp.pp.highly_variable_genes, adata)
+    by_variance = "selection by variance", measure(select)
+    yield row("selection by deviance", measure(partial(select, statistic="deviance")), *by_variance)
+    yield row("check_fit", measure(partial(scp.tl.check_fit, adata)), *by_variance)
 
 
 def embedding() -> Rows:
@@ -127,8 +183,10 @@ def embedding() -> Rows:
         scp.pp.fit_nb(adata := bare(large))
         step(adata, **keywords)
 
-    def scanpy_pca(**keywords: Any) -> None:
-        scanpy.normalize_pearson_residuals_pca(bare(large), mask_var=mask, kwargs_pca=keywords)
+    def scanpy_pca() -> None:
+        scanpy.normalize_pearson_residuals_pca(
+            bare(large), mask_var=mask, kwargs_pca={"svd_solver": "covariance_eigh"}
+        )
 
     yield row(
         "selection",
@@ -137,11 +195,7 @@ def embedding() -> Rows:
         measure(lambda: scanpy.highly_variable_genes(bare(large), n_top_genes=2000)),
     )
     ours = measure(partial(after_fit, scp.pp.pca, mask=mask))
-    yield row("PCA, 2,000 genes", ours, "scanpy", measure(scanpy_pca))
-    theirs = measure(partial(scanpy_pca, svd_solver="covariance_eigh"))
-    yield row("the same", ours, "scanpy, covariance_eigh", theirs)
+    yield row("PCA, 2,000 genes", ours, "scanpy, covariance_eigh", measure(scanpy_pca))
     ours = measure(lambda: scp.pp.recipe(bare(large)))
     theirs = measure(lambda: scanpy.recipe_pearson_residuals(bare(large), n_top_genes=2000))
     yield row("recipe", ours, "scanpy", theirs)
-    seurat = measure(lambda: scp.pp.recipe(bare(large), flavor="seurat"))
-    yield row('recipe, flavor="seurat"', seurat, "our default", ours)

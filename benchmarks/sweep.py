@@ -56,12 +56,17 @@ def _jobs(adata: AnnData, batch: str | None) -> Iterator[Job]:
         yield f"corrected_counts, {name}", bind(scp.pp.corrected_counts, lazy=False, out=True)
     for flavor in ("seurat", "scanpy", "recommended"):
         yield f"recipe, {flavor}", bind(scp.pp.recipe, flavor=flavor, batch=batch)
+    yield "deviance selection", bind(scp.pp.highly_variable_genes, statistic="deviance", out=True)
+    yield "check_fit", bind(scp.tl.check_fit, by=batch)
     yield "project", bind(scp.tl.project, reference=adata, out=True)
     genes = adata.var.nlargest(10, "means").index
     yield "get.residuals, 10 genes", bind(scp.get.residuals, genes=genes)
+    yield "the same, quantile", bind(scp.get.residuals, genes=genes, kind="quantile", rng=0)
+    yield "the same, regressed", bind(scp.get.residuals, genes=genes, regress_out="x")
     yield "get.fitted_means, 10 genes", bind(scp.get.fitted_means, genes=genes)
     yield "residual_variance", bind(scp.tl.residual_variance, design=f"~ {batch or 'group'} + x")
     yield "pl.residual_variance", partial(_plot, scp.pl.residual_variance, adata)
+    yield "pl.spectrum", partial(_plot, scp.pl.spectrum, adata)
     yield "pl.dispersion", partial(_plot, scp.pl.dispersion, adata)
     yield "pl.gene_fit", partial(_plot, scp.pl.gene_fit, adata, genes[0])
     yield "pl.residuals", partial(_plot, scp.pl.residuals, adata, genes[0])

@@ -1,3 +1,6 @@
+import signal
+import threading
+
 import dask.array
 import numpy as np
 import pandas as pd
@@ -233,3 +236,23 @@ def test_seurat_warns_when_a_small_batch_costs_most_genes(adata):
         scp.pp.recipe(adata, flavor="seurat", batch=np.arange(adata.n_obs) < 14, n_comps=3)
     detected = (dense(adata.X)[:14] > 0).sum(axis=0)
     np.testing.assert_array_equal(adata.var["pca_center"].notna(), detected >= 5)
+
+
+@pytest.mark.posix
+def test_ctrl_c_does_not_wait_for_the_eigensolver(adata, monkeypatch):
+    released, finished = threading.Event(), threading.Event()
+
+    def slow(matrix):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        released.wait(60)
+        finished.set()
+
+    monkeypatch.setattr(np.linalg, "eigh", slow)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with refused(adata, None, KeyboardInterrupt):
+            scp.pp.recipe(adata)
+        assert not finished.is_set()
+    finally:
+        released.set()
+        signal.signal(signal.SIGINT, previous)

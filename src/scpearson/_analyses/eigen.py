@@ -1,6 +1,8 @@
 """Leading eigenpairs of a positive semi-definite matrix, held or only multiplied by."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
 
 import numpy as np
 from scipy import linalg
@@ -14,11 +16,25 @@ _BLOCKS_IN_BASIS = 8
 _MAX_PRODUCTS = 500
 
 
+def _eigh(matrix: Array) -> tuple[Array, Array]:
+    """On a thread that Ctrl-C leaves behind, because LAPACK itself cannot be interrupted."""
+    result: Future[tuple[Array, Array]] = Future()
+
+    def solve() -> None:
+        try:
+            result.set_result(np.linalg.eigh(matrix))
+        except Exception as error:
+            result.set_exception(error)
+
+    Thread(target=solve, daemon=True).start()
+    return result.result()
+
+
 def leading_of_matrix(matrix: Array, count: int) -> tuple[Array, Array]:
     """Descending eigenvalues, and their vectors as columns."""
     size = len(matrix)
     if size < 10 * count or size < 400 or not matrix.any():
-        values, vectors = linalg.eigh(matrix, subset_by_index=(size - count, size - 1))
+        values, vectors = _eigh(matrix)
     else:
         from scipy.sparse.linalg import LinearOperator, eigsh
 
@@ -28,7 +44,7 @@ def leading_of_matrix(matrix: Array, count: int) -> tuple[Array, Array]:
         )
         start = np.random.default_rng(0).standard_normal(size)
         values, vectors = eigsh(operator, count, which="LA", v0=start, tol=1e-10)
-    return np.maximum(values[::-1], 0), vectors[:, ::-1]
+    return np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
 
 
 def _new_directions(candidates: Array, basis: Array) -> Array:
@@ -64,7 +80,7 @@ def leading_of_operator(
         new = slice(used, used := used + directions.shape[1])
         basis[:, new], products[:, new] = directions, multiply(directions)
         projected[new, :used] = products[:, new].T @ basis[:, :used]
-        values, rotation = np.linalg.eigh(projected[:used, :used])
+        values, rotation = _eigh(projected[:used, :used])
         values, rotation = values[::-1], np.ascontiguousarray(rotation[:, ::-1])
         vectors = basis[:, :used] @ rotation[:, :width]
         residuals = products[:, :used] @ rotation[:, :width] - vectors * values[:width]

@@ -57,9 +57,6 @@ class DesignSpec(NamedTuple):
         )
 
 
-PendingDesign = DesignSpec  # its earlier name
-
-
 def _is_factor(column: pd.Series) -> bool:
     return not pd.api.types.is_numeric_dtype(column.infer_objects())
 
