@@ -41,7 +41,7 @@ def route(monkeypatch):
 
     for name in ("_from_cells", "_from_genes", "_iteratively"):
         record(pca, name)
-    record(DepthGrid, "zero_residuals")
+    record(DepthGrid, "nonzero_corrections")
     return taken
 
 
@@ -82,15 +82,15 @@ def test_grid_route(fit, iterative, route, monkeypatch):
     adata = sparse_counts(5000, 450)
     scp.pp.fit_nb(adata, **fit)
     check(adata, 12)
-    assert route == {"zero_residuals", "iteratively" if iterative else "from_genes"}
+    assert route == {"nonzero_corrections", "iteratively" if iterative else "from_genes"}
 
 
 ROUTES = {
-    "cells": ((300, 450), {"from_cells"}),
+    "cells": ((300, 450), {"from_cells", "nonzero_corrections"}),
     "genes": ((60, 40), {"from_genes"}),
-    "genes on a grid": ((1500, 200), {"from_genes", "zero_residuals"}),
+    "genes on a grid": ((1500, 200), {"from_genes", "nonzero_corrections"}),
     "iterative": ((60, 40), {"iteratively"}),
-    "iterative on a grid": ((1500, 200), {"iteratively", "zero_residuals"}),
+    "iterative on a grid": ((1500, 200), {"iteratively", "nonzero_corrections"}),
 }
 
 
@@ -118,7 +118,7 @@ def test_a_steep_slope_is_not_interpolated(most_genes, route, monkeypatch):
     adata.X[:, 0] = adata.obs["size_factor"] == adata.obs["size_factor"].max()
     scp.pp.fit_nb(adata, method="glm", depth_model="regression", size_factors="size_factor", phi=0)
     assert check(adata).variance[0] == pytest.approx(2.158, abs=1e-3)
-    assert "zero_residuals" in route
+    assert "nonzero_corrections" in route
 
 
 @pytest.mark.parametrize("shape", [(60, 500), (1100, 4200), (1100, 30)], ids=str)

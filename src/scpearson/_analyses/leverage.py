@@ -33,16 +33,6 @@ def _second_order(design: Design | None) -> float:
     return max(loss / scale, 0.0) if (scale := kept @ (1 - kept)) > _SATURATED else 1.0
 
 
-def _fitted_columns(model: Model, cells: Array) -> Design | None:
-    """The design of one split, or None if only its rank is known."""
-    is_sloped = "slope" in model.stored_arrays()
-    if model.design is None and model.rank not in (None, 1 + is_sloped):
-        return None
-    design = Design.intercept(len(cells)) if model.design is None else model.design.take(cells)
-    log_depth = np.log(model.size_factors[cells])[:, None]
-    return design.hstack(Design.of(log_depth)) if is_sloped else design
-
-
 @dataclass(frozen=True)
 class Leverage:
     model: Model
@@ -50,7 +40,7 @@ class Leverage:
     @cached_property
     def _splits(self) -> list[tuple[Array, Design | None]]:
         occupied = filter(len, self.model.cells_by_split)
-        return [(cells, _fitted_columns(self.model, cells)) for cells in occupied]
+        return [(cells, self.model.split_design(cells)) for cells in occupied]
 
     @cached_property
     def _kappa(self) -> float:

@@ -155,28 +155,39 @@ def _names_columns(adata: AnnData, value: Any) -> bool:
     return len(value) != adata.n_obs or set(value) <= set(keys(adata, "obs"))
 
 
+def _columns(adata: AnnData, value: Any, argument: str) -> list[tuple[Any, pd.Series]]:
+    given = list(value) if _names_columns(adata, value) else [value]
+    return [(each, vector(adata, each, argument, "obs")) for each in given]
+
+
+def read_groups(adata: AnnData, value: Any, argument: str) -> Labels:
+    """From one obs column or array, or the combinations of several. A missing label gives −1."""
+    columns = _columns(adata, value, argument)
+    codes = np.zeros(adata.n_obs, np.int64)
+    for _, column in columns:
+        own, levels = pd.factorize(column, sort=True)
+        pairs = np.where((codes < 0) | (own < 0), np.nan, codes * len(levels) + own)
+        codes, combinations = pd.factorize(pairs, sort=True)
+    examples = np.empty(len(combinations) + 1, int)  # The last is for the missing.
+    examples[codes] = np.arange(adata.n_obs)
+    parts = (map(str, column.iloc[examples[:-1]]) for _, column in columns)
+    source = ", ".join(describe(given, column.name) for given, column in columns)
+    return Labels(codes.astype(np.int32), list(map(", ".join, zip(*parts, strict=True))), source)
+
+
 def read_labels(adata: AnnData, value: Any, argument: str) -> Labels:
-    """From one obs column or array, or from the combinations of several columns."""
+    """Groups that each get a model: every cell must be in one, and they must be few."""
     if value is None:
         return Labels(np.zeros(adata.n_obs, np.int32), [], "")
-    given = list(value) if _names_columns(adata, value) else [value]
-    columns = [vector(adata, each, argument, "obs") for each in given]
-    codes = np.zeros(adata.n_obs, np.int64)
-    for column in columns:
+    for _, column in _columns(adata, value, argument):
         require_complete(column)
-        own, levels = pd.factorize(column, sort=True)
-        codes, combinations = pd.factorize(codes * len(levels) + own, sort=True)
-    if len(combinations) > max(adata.n_obs / 2, 10):
+    labels = read_groups(adata, value, argument)
+    if len(labels.names) > max(adata.n_obs / 2, 10):
         raise ValueError(
-            f"{' by '.join(str(column.name) for column in columns)} has {len(combinations):,} "
-            f"values among {adata.n_obs:,} cells, and each would get a model of its own. "
-            f"`{argument}` needs a column that labels samples or batches."
+            f"`{argument}` has {len(labels.names):,} values among {adata.n_obs:,} cells, and each "
+            "would get a model of its own. It needs a column that labels samples or batches."
         )
-    examples = np.empty(len(combinations), int)
-    examples[codes] = np.arange(adata.n_obs)
-    names = [", ".join(str(column.iloc[cell]) for column in columns) for cell in examples]
-    source = ", ".join(describe(each, c.name) for each, c in zip(given, columns, strict=True))
-    return Labels(codes.astype(np.int32), names, source)
+    return labels
 
 
 def describe(value: Any, place: Any) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from .compilation import Array, kernel, scalar_kernel, summing_kernel
 from .elementary import add_to_row, exp, log1p
-from .nonzeros import StrataParameters, _unclipped_residuals
+from .nonzeros import StrataParameters, unclipped_residuals
 from .residuals import BlockParameters, read_settings, standard_deviation, variance
 from .sparse import SparseRows, row
 
@@ -82,7 +82,7 @@ def add_corrections(
     residuals, zeros = np.empty(counts.n_columns), np.empty(counts.n_columns)
     for cell in range(len(by_cell)):
         genes, values = row(counts, cell)
-        _unclipped_residuals(genes, values, model, cell, residuals, zeros)
+        unclipped_residuals(genes, values, model, cell, residuals, zeros)
         total = squares = detected = depth = 0.0
         for entry in range(len(genes)):
             y, weight = np.float64(values[entry]), informative[genes[entry]]

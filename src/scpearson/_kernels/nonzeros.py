@@ -39,7 +39,7 @@ class StrataParameters(NamedTuple):
 
 
 @kernel
-def _unclipped_residuals(
+def unclipped_residuals(
     genes: Array, y: Array, model: StrataParameters, cell: int, residuals: Array, zeros: Array
 ) -> None:
     """r and r₀ at one cell's stored entries. The outputs first hold μ and φ."""
@@ -79,7 +79,7 @@ def add_nonzero_corrections(
     n_clipped = 0
     for cell in range(len(model.stratum)):
         genes, values = row(counts, cell)
-        _unclipped_residuals(genes, values, model, cell, residuals, zeros)
+        unclipped_residuals(genes, values, model, cell, residuals, zeros)
         split = model.split[model.stratum[cell]]
         clip, tight, target = read_settings(model.settings[split]).clip, tighter[split], sums[split]
         for entry in range(len(genes)):
@@ -101,7 +101,7 @@ def fill_nonzero_corrections(counts: SparseRows, model: StrataParameters, out: A
     residuals, zeros = np.empty(counts.n_columns), np.empty(counts.n_columns)
     for cell in range(len(model.stratum)):
         genes, values = row(counts, cell)
-        _unclipped_residuals(genes, values, model, cell, residuals, zeros)
+        unclipped_residuals(genes, values, model, cell, residuals, zeros)
         clip = read_settings(model.settings[model.split[model.stratum[cell]]]).clip
         line = out[counts.indptr[cell] :]
         for entry in range(len(genes)):

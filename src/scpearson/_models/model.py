@@ -53,6 +53,10 @@ class Model(ABC):
         """Each gene's degrees of freedom, and the rank of the whole fit."""
 
     @abstractmethod
+    def split_design(self, cells: Array) -> Design | None:
+        """The columns that were fitted to the cells of one split, unless only a rank is known."""
+
+    @abstractmethod
     def stored_arrays(self) -> dict[str, Any]:
         """The fields, beyond those of every model, from which it can be rebuilt."""
 

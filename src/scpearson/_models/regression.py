@@ -110,7 +110,6 @@ class Regression(Model):
         return self._with_means(block.rows, means)
 
     def split_design(self, cells: Array) -> Design:
-        """The columns that were fitted to the cells of one split."""
         design = Design.intercept(len(cells)) if self.design is None else self.design.take(cells)
         if self.slope is None:
             return design

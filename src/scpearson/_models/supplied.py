@@ -111,6 +111,11 @@ class Supplied(Model):
         phi = frozen(phi_of(dispersion[0], self.kind))
         return parameters._replace(phi=phi, phi_row=parameters.mean_row)
 
+    def split_design(self, cells: Array) -> Design | None:
+        if self.design is not None:
+            return self.design.take(cells)
+        return Design.intercept(len(cells)) if self.rank == 1 else None
+
     def df_resid(self, counts: Counts) -> tuple[Array, int]:
         if self.design is None:
             return np.maximum(self.n_observed - (self.rank or 0), 0), self.rank or 0

@@ -21,15 +21,7 @@ def read_groups(adata: AnnData, by: Any) -> tuple[pd.Categorical, str]:
     """Each cell's group, and where that came from. Cells may be alone in a group, or in none."""
     if by is None:
         return pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), ["all"]), ""
-    given = list(by) if isinstance(by, list | tuple) and len(by) else [by]
-    columns = [arguments.vector(adata, each, "by", "obs") for each in given]
-    factors = [pd.factorize(column, sort=True) for column in columns]
-    codes, levels = factors[0][0], [str(level) for level in factors[0][1]]
-    for own, names in factors[1:]:
-        pairs = np.where((codes < 0) | (own < 0), np.nan, codes * len(names) + own)
-        codes, seen = pd.factorize(pairs, sort=True)
-        levels = [f"{levels[i // len(names)]}, {names[i % len(names)]}" for i in map(int, seen)]
-    source = ", ".join(map(arguments.describe, given, (column.name for column in columns)))
+    codes, levels, source = arguments.read_groups(adata, by, "by")
     if not levels:
         raise ValueError(f"`by` ({source}) is missing for every cell. Name a column with labels.")
     return pd.Categorical(levels, pd.unique(np.array(levels))).take(codes, allow_fill=True), source
