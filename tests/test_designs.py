@@ -109,7 +109,7 @@ def test_origin_in_supplied_designs(pair):
 
 
 @pytest.mark.filterwarnings("ignore:The fit of")
-@pytest.mark.parametrize("design", ["~ day", "~ 0 + day + group"])
+@pytest.mark.parametrize("design", ["~ day", "~ 0 + day + group", "~ group * day", "~ age * day"])
 def test_origin_in_glms(pair, design):
     for adata in pair:
         scp.pp.fit_nb(adata, method="glm", design=design, phi=0.3)

@@ -7,7 +7,6 @@ import numpy as np
 from .compilation import Array, kernel, scalar_kernel, summing_kernel
 from .sparse import SparseRows, row
 
-LARGEST = 1e15  # Above this a variance could overflow float32.
 SMALL_COUNTS = 16  # Whole numbers below this are tallied one by one.
 DEPTH_NODES = 16
 VALUE_NODES = 12
@@ -15,30 +14,6 @@ LOWEST_OCTAVE = -20
 FINE_BINS_PER_OCTAVE = 1024  # Exact for whole numbers up to 2,048.
 FINE_BINS = 70 * FINE_BINS_PER_OCTAVE
 _BATCH = 136  # non-zeros at a time, so that their polynomials stay in the first cache
-
-
-@kernel
-def count_faults(data: Array) -> tuple[int, int]:
-    """How many values are out of range (NaN too), and how many are not whole."""
-    invalid = fractional = 0
-    for entry in range(len(data)):
-        value = data[entry]
-        invalid += not ((value >= 0) & (value <= np.float32(LARGEST)))
-        fractional += value != np.floor(value)
-    return invalid, fractional
-
-
-@summing_kernel
-def add_totals(counts: SparseRows, split: Array, cell_totals: Array, gene_totals: Array) -> None:
-    for cell in range(len(cell_totals)):
-        genes, values = row(counts, cell)
-        totals = gene_totals[split[cell]]
-        total = 0.0
-        for entry in range(len(genes)):
-            total += values[entry]
-        cell_totals[cell] = total
-        for entry in range(len(genes)):
-            totals[genes[entry]] += values[entry]
 
 
 @scalar_kernel

@@ -19,6 +19,7 @@ class Solver:
     """
 
     def __init__(self, design: Design, log_size: Array, *, sloped: bool) -> None:
+        design, transform = design.centred
         grouped = design.grouped
         self.group, self.log_size, self.sloped = grouped.group, log_size, sloped
         kept = LeastSquares(design, np.ones(len(log_size))).kept
@@ -46,6 +47,7 @@ class Solver:
         self._level_rows, self._centres = from_scipy(self.levels), centres[len(table) :]
         self._to_design = np.zeros((len(kept) + 1, len(columns)))
         self._to_design[columns] = np.eye(len(columns)) - np.outer(constant, centres)
+        self._to_design[:-1] = transform @ self._to_design[:-1]
 
     def points(self, group: Array, covariates: Array, log_size: Array, n_cells: Array) -> Points:
         """Rows are sorted by `group`, `covariates` is covariates × rows, and the other two are
