@@ -1,0 +1,142 @@
+"""Telling signal from noise in a PCA of residuals, and scores that keep the signal.
+
+Throughout, `variance` holds the leading eigenvalues in falling order, and `df_resid` is the number
+of non-empty cells less the rank of what was regressed out, the mean included.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import brentq
+
+from .._kernels.compilation import Array
+
+# The largest eigenvalue of pure noise scatters by a few percent around its limit.
+_EDGE_MARGIN = 1.05
+# A component at or below the edge may still hold a rare type, and it keeps cells distinct.
+_MIN_SIGNAL_SHARE = 0.02
+# A cell's scale is estimated as if this many more components had shown the usual scale.
+_PRIOR_COMPONENTS = 2.0
+
+
+def _marchenko_pastur_edge(gene_variances: Array, df_resid: int) -> float:
+    """The largest eigenvalue of independent genes with variances ψ, in the limit.
+
+    It is the minimum over x > max ψ of x (1 + Σ ψ / (x − ψ) / df). With equal variances that is
+    ψ (1 + √(p / df))².
+    """
+    largest = gene_variances.max()
+    if largest <= 0:
+        return 0.0
+    psi = gene_variances / largest
+    bracket = 1 + 0.5 / np.sqrt(df_resid), 1 + 2 * np.sqrt(len(psi) / df_resid)
+    x = brentq(lambda x: df_resid - np.square(psi / (x - psi)).sum(), *bracket)
+    return float(largest * x * (1 + (psi / (x - psi)).sum() / df_resid))
+
+
+def noise_edge(variance: Array, loadings: Array, gene_variances: Array, df_resid: int) -> float:
+    """The variance above which a component is signal, that is, shared between genes.
+
+    Selected and overdispersed genes are noisier than the rest, so the edge is that of independent
+    genes with the variances observed. Components above it are taken out of those variances, which
+    lowers the edge, until no more rise above it. `loadings` are genes by components, and
+    `gene_variances` is the diagonal of the matrix whose eigenvalues are `variance`.
+    """
+    squares = np.square(loadings, dtype=np.float64)
+    edge, n_signal = np.inf, 0
+    while True:
+        remaining = gene_variances - squares[:, :n_signal] @ variance[:n_signal]
+        # A component also takes away noise, from each gene in proportion to its leverage.
+        leverage = squares[:, :n_signal].sum(axis=1)
+        noise = np.maximum(remaining, 0) / np.maximum(1 - leverage, 1e-3)
+        limit = _marchenko_pastur_edge(noise, max(df_resid - n_signal, 1))
+        edge = min(edge, _EDGE_MARGIN * limit)
+        n_above = min(int((variance > edge).sum()), df_resid - 1, len(loadings) - 1)
+        if n_above <= n_signal:
+            return edge
+        n_signal = n_above
+
+
+def depth_exponent(mean: Array, phi: Array | float) -> float:
+    """The power of depth with which squared residuals carry signal, from each gene's mean count.
+
+    A fold change moves r² in proportion to μ / (1 + φμ), whose elasticity is 1 / (1 + φμ): near 1
+    for UMI counts, and near 0 for deep read counts.
+    """
+    return float(np.mean(1 / (1 + phi * mean)))
+
+
+def _noise_variance(variance: Array, total_variance: float, df_resid: int, n_genes: int) -> float:
+    """The mean square left by the fewest components after which the next one looks like noise.
+
+    At least half of the dimensions count as noise, so that a small panel keeps some to measure.
+    """
+    rank = np.arange(min(len(variance), min(df_resid, n_genes) // 2) + 1)
+    remaining = total_variance - np.r_[0, np.cumsum(variance)][rank]
+    rows, columns = df_resid - rank, n_genes - rank
+    edges = remaining / columns * (1 + np.sqrt(columns / rows)) ** 2
+    is_noise = np.r_[variance[rank[:-1]] <= edges[:-1], True]
+    return float((remaining * df_resid / (rows * columns))[is_noise.argmax()])
+
+
+def _signal_share(variance: Array, noise_variance: float, aspect: float) -> Array:
+    """The share of each eigenvalue that is signal, under the spiked covariance model."""
+    upper, lower = (noise_variance * (1 + sign * np.sqrt(aspect)) ** 2 for sign in (1, -1))
+    signal = np.sqrt(np.maximum(variance - upper, 0) * np.maximum(variance - lower, 0))
+    return np.clip(signal / variance, _MIN_SIGNAL_SHARE, 1)
+
+
+class Denoiser(NamedTuple):
+    """Turns exact scores z into denoised, depth-free ones, each cell on its own.
+
+    A component has variance λ, of which a share w is signal. Signal grows with a cell's relative
+    depth d and noise does not, so z² is expected to be λv, with v = dw + 1 − w. The score is
+
+        z √(w / v) · √((2d + Σ wv) / (2d + Σ wz² / λ)).
+
+    The first factor leaves each component the variance of its signal, at every depth. The second
+    divides by the cell's own scale, as under a multivariate t distribution: cells far from the
+    mean scatter more, and would otherwise be far from each other too.
+    """
+
+    variance: Array
+    signal_share: Array
+    mean_size_factor: float
+    depth_exponent: float
+
+    @classmethod
+    def estimate(
+        cls,
+        variance: Array,
+        total_variance: float,
+        df_resid: int,
+        n_genes: int,
+        size_factors: Array,
+        depth_exponent: float = 1.0,
+    ) -> "Denoiser":
+        """From a PCA of `n_genes` genes, and the size factors of its cells."""
+        # Eigenvalues beyond the rank of the residuals are rounding error, of either sign.
+        variance = np.maximum(variance, max(1e-12 * total_variance, 1e-30), dtype=np.float64)
+        df_resid = max(df_resid, 1)
+        noise_variance = max(_noise_variance(variance, total_variance, df_resid, n_genes), 0)
+        return cls(
+            variance,
+            _signal_share(variance, noise_variance, n_genes / df_resid),
+            float(size_factors[size_factors > 0].mean(dtype=np.float64)),
+            depth_exponent,
+        )
+
+    def apply(self, scores: Array, size_factors: Array) -> Array:
+        """The denoised scores of any cells, as float32. Empty cells lie at the origin."""
+        share, is_empty = self.signal_share, size_factors <= 0
+        depth = np.where(is_empty, 1, size_factors / self.mean_size_factor) ** self.depth_exponent
+        # z / √(v / w), in place: a million cells should need no more than one copy.
+        denoised = np.add.outer(depth.astype(np.float32), (1 / share - 1).astype(np.float32))
+        np.divide(scores, np.sqrt(denoised, out=denoised), out=denoised)
+        weights = (share / self.variance).astype(np.float32)
+        observed = np.einsum("ik,ik,k->i", scores, scores, weights)
+        expected = depth * (share @ share) + share @ (1 - share)
+        prior = _PRIOR_COMPONENTS * depth
+        scale = np.where(is_empty, 0, np.sqrt((prior + expected) / (prior + observed)))
+        denoised *= scale.astype(np.float32)[:, None]
+        return denoised
