@@ -73,15 +73,20 @@ def _report_recipe(adata: AnnData, options: argparse.Namespace) -> None:
         f"scp.pp.recipe selected {adata.var['highly_variable'].sum():,} genes and computed "
         f"{adata.obsm['X_pca'].shape[1]} components in {seconds:.2f} s (a first run also compiles)"
     )
+    record = adata.uns["pca"]
+    print(
+        f"Components above the noise: {record['n_signal']}{' or more' * record['signal_may_go_on']}"
+    )
     print("Top genes:", ", ".join(adata.var["highly_variable_rank"].nsmallest(10).index))
 
 
 def _save_figure(adata: AnnData, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4.5), layout="constrained")
-    genes, cells = figure.subplots(1, 2)
+    figure = Figure(figsize=(14, 4.5), layout="constrained")
+    genes, spectrum, cells = figure.subplots(1, 3)
     pl.residual_variance(adata, ax=genes)
+    pl.spectrum(adata, ax=spectrum)
     scores = adata.obsm["X_pca"][adata.obs["nb_size_factor"].to_numpy() > 0]
     if scores.shape[1] > 1:
         cells.scatter(scores[:, 0], scores[:, 1], s=6, alpha=0.5, linewidths=0, rasterized=True)

@@ -25,7 +25,7 @@ class Components(NamedTuple):
     scores: Array  # cells × components, float32
     loadings: Array  # genes × components
     variance: Array
-    total_variance: float
+    gene_variances: Array  # of the residuals, after the regression
     coefficients: Array  # design columns × genes: what was taken off the residuals
     df: int  # the cells, less the rank of the design
 
@@ -33,7 +33,7 @@ class Components(NamedTuple):
 class _Decomposition(NamedTuple):
     values: Array
     vectors: Array
-    total: float  # the sum of all eigenvalues
+    squares: Array  # each gene's sum of squares, after the regression
     cross: Array  # XᵀR
 
 
@@ -47,7 +47,12 @@ def _from_cells(
     residuals -= (design.matrix * (model.size_factors > 0)[:, None]) @ fit.coefficients(cross)
     gram = residuals @ residuals.T
     values, vectors = leading_of_matrix(gram, count)
-    return _Decomposition(values, np.linalg.qr(residuals.T @ vectors)[0], gram.trace(), cross)
+    return _Decomposition(
+        values,
+        np.linalg.qr(residuals.T @ vectors)[0],
+        np.einsum("cg,cg->g", residuals, residuals),
+        cross,
+    )
 
 
 def _from_genes(
@@ -56,13 +61,13 @@ def _from_genes(
     gram, cross = residuals.gram(counts)
     explained = fit.coordinates(cross)
     gram = blas.dgemm(-1.0, explained.T, explained, 1.0, gram.T, overwrite_c=True).T
-    return _Decomposition(*leading_of_matrix(gram, count), gram.trace(), cross)
+    return _Decomposition(*leading_of_matrix(gram, count), gram.diagonal().copy(), cross)
 
 
 def _iteratively(
     counts: Counts, model: Model, residuals: ResidualMatrix, fit: LeastSquares, count: int
 ) -> _Decomposition:
-    total = residual_moments(counts, model).residuals[1].sum()
+    squares = residual_moments(counts, model).residuals[1].sum(axis=0)[residuals.order]
     multiply = partial(residuals.matmat, counts.without_checks())
     cross = multiply(np.zeros((model.n_genes, 1))).cross
     explained = fit.coordinates(cross)
@@ -71,7 +76,7 @@ def _iteratively(
         model.n_genes,
         count,
     )
-    return _Decomposition(values, vectors, total - (explained**2).sum(), cross)
+    return _Decomposition(values, vectors, squares - (explained**2).sum(axis=0), cross)
 
 
 def score_cells(
@@ -102,11 +107,11 @@ def principal_components(counts: Counts, model: Model, design: Design, wanted: i
         )
     count, positions = min(wanted, n_genes, df), np.arange(n_genes)
     if n_rows <= min(n_genes, _MAX_HELD_CELLS) and 8 * n_rows * n_genes <= _MAX_HELD_BYTES:
-        values, vectors, total, cross = _from_cells(counts, model, design, fit, count)
+        values, vectors, squares, cross = _from_cells(counts, model, design, fit, count)
     else:
         residuals = ResidualMatrix.of(model, design, precise=2 * count > n_genes)
         positions = np.argsort(residuals.order)
-        values, vectors, total, cross = (
+        values, vectors, squares, cross = (
             _from_genes(counts, residuals, fit, count)
             if n_genes <= MAX_GRAM_GENES
             else _iteratively(counts, model, residuals, fit, count)
@@ -121,5 +126,5 @@ def principal_components(counts: Counts, model: Model, design: Design, wanted: i
         loadings,
         precise=values[-1] < 1e-4 * values[0],
     )
-    variance, total_variance = values / (n_cells - 1), max(total, 1e-300) / (n_cells - 1)
-    return Components(scores, loadings, variance, total_variance, coefficients, df)
+    variance, by_gene = values / (n_cells - 1), np.maximum(squares[positions], 0) / (n_cells - 1)
+    return Components(scores, loadings, variance, by_gene, coefficients, df)

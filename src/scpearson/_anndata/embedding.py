@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from anndata import AnnData
 
-from .._analyses.pca import principal_components
+from .._analyses.denoising import Denoiser, depth_exponent, noise_edge
+from .._analyses.pca import Components, principal_components
 from .._kernels.compilation import Array
 from .._models.design import Design
 from .._models.messages import warn
@@ -97,8 +98,27 @@ def _with_depth_of_own_genes(fitted: LoadedModel) -> tuple[LoadedModel, Array]:
     return LoadedModel(counts.without_checks(), model, settings), scale
 
 
-def embed(fitted: LoadedModel, genes: Array, steps: Steps, mask_name: str) -> Embedding:
-    rules, n_genes, record = steps.rules, fitted.model.n_genes, {}
+def _signal(found: Components) -> dict[str, Any]:
+    edge = noise_edge(found.variance, found.loadings, found.gene_variances, found.df)
+    n_signal, n_comps = int((found.variance > edge).sum()), len(found.variance)
+    may_go_on = n_signal == n_comps < min(found.df, len(found.loadings))
+    return {"noise_edge": edge, "n_signal": n_signal, "signal_may_go_on": may_go_on}
+
+
+def _denoiser(found: Components, model: Model, mean_counts: Array) -> Denoiser:
+    phi = np.average(np.nan_to_num(model.phi), axis=0, weights=model.cells_per_split)
+    exponent = depth_exponent(mean_counts / model.amplification, phi)
+    total = found.gene_variances.sum()
+    return Denoiser.estimate(
+        found.variance, total, found.df, model.n_genes, model.size_factors, exponent
+    )
+
+
+def embed(
+    fitted: LoadedModel, genes: Array, steps: Steps, mask_name: str, mean_counts: Array
+) -> Embedding:
+    rules, n_genes = steps.rules, fitted.model.n_genes
+    record: dict[str, Any] = {}
     clip = steps.clip or rules.pca_clip(fitted.model.n_cells)
     design = nuisance_design(steps.regress_out, fitted.model)
     genes = genes[(fitted.model.status[:, genes] < Status.all_zero).any(axis=0)]
@@ -112,12 +132,22 @@ def embed(fitted: LoadedModel, genes: Array, steps: Steps, mask_name: str) -> Em
         record["depth_scale"] = collapsed(scale)
     model = fitted.model.clipped_at(clip)
     found = principal_components(fitted.counts, model, design, steps.n_comps)
+    record |= _signal(found)
+    scores = found.scores
+    if rules.denoise if steps.denoise is None else steps.denoise:
+        denoiser = _denoiser(found, model, mean_counts[genes])
+        scores, record["denoise"] = denoiser.apply(scores, model.size_factors), denoiser._asdict()
+        if record["signal_may_go_on"]:
+            warn(
+                f"All {len(found.variance)} components stand above the noise, so there may be more "
+                "signal. Raise `n_comps` to keep it: denoised components of noise do no harm."
+            )
 
     loadings, center = np.zeros((n_genes, len(found.variance))), np.full(n_genes, np.nan)
     loadings[genes], center[genes] = found.loadings, found.coefficients[0]
     record |= {
         "variance": found.variance,
-        "variance_ratio": found.variance / found.total_variance,
+        "variance_ratio": found.variance / max(found.gene_variances.sum(), 1e-300),
         "params": {
             "zero_center": True,
             "mask_var": mask_name or None,
@@ -128,7 +158,7 @@ def embed(fitted: LoadedModel, genes: Array, steps: Steps, mask_name: str) -> Em
         "n_genes": len(genes),
         "fit_id": fitted.settings["fit_id"],
     }
-    return Embedding(found.scores, loadings, center, record)
+    return Embedding(scores, loadings, center, record)
 
 
 class StoredPCA(NamedTuple):

@@ -150,3 +150,10 @@ def load_fit(adata: AnnData, use: Any, n_jobs: int | None, *, reuse_model: bool)
     if settings["size_factors"] == schema.GENE_EXPRESSION_TOTAL:
         counts = counts.ignoring(model.size_factors == 0)
     return LoadedModel(counts, model, settings)
+
+
+def mean_counts(adata: AnnData, fitted: LoadedModel) -> Array:
+    """Each gene's mean under the model, from its stored totals. It may have had more cells."""
+    totals = schema.read_entry(adata, fitted.settings, "var", "mean_total")
+    totals = schema.read_entry(adata, fitted.settings, "var", "total") if totals is None else totals
+    return totals.to_numpy() / max(fitted.model.n_cells + fitted.settings["n_obs"] - adata.n_obs, 1)

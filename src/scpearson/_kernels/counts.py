@@ -1,4 +1,4 @@
-"""Checks and sums of raw counts, and the moments that stand in for them in a likelihood."""
+"""Histograms of raw counts, and the moments that stand in for them in a likelihood."""
 
 import math
 

@@ -45,14 +45,6 @@ def _add_histogram(split: Array, n_splits: int, block: Block, summary: Summary) 
     )
 
 
-def _totals(counts: Counts, summary: Summary) -> tuple[Array, Array]:
-    return summary["cell totals"], summary["gene totals"].take(counts.columns, axis=1)
-
-
-def total_counts(counts: Counts, split: Array) -> CountTotals:
-    return CountTotals(*_totals(counts, counts.run(split=split)))
-
-
 def summarise_counts(counts: Counts, split: Array) -> CountHistogram:
     n_splits = int(split.max()) + 1
     job = Pass(
@@ -68,7 +60,8 @@ def summarise_counts(counts: Counts, split: Array) -> CountHistogram:
         for index, terms in enumerate((_VALUES > 0, _VALUES**2, np.log1p(_VALUES)))
     )
     return CountHistogram(
-        *_totals(counts, summary),
+        summary["cell totals"],
+        summary["gene totals"].take(counts.columns, axis=1),
         small,
         detected,
         squares,

@@ -7,7 +7,7 @@ from .._anndata.embedding import default_key, embed
 from .._anndata.flavors import DEFAULT, Steps
 from .._anndata.genes import read_mask
 from .._anndata.guards import public
-from .._anndata.reuse import load_fit
+from .._anndata.reuse import load_fit, mean_counts
 from .._anndata.selection import default_mask
 from .._kernels.compilation import Array
 
@@ -97,7 +97,9 @@ def pca(
     if isinstance(mask, str) and mask == "auto":
         mask = default_mask(adata, fitted)
     mask_name = places.parse(mask, "mask", ("var",)).key if places.is_place(mask) else ""
-    embedding = embed(fitted.cached(), read_mask(adata, mask), steps, mask_name)
+    embedding = embed(
+        fitted.cached(), read_mask(adata, mask), steps, mask_name, mean_counts(adata, fitted)
+    )
     if out is True:
         variances = embedding.record["variance"], embedding.record["variance_ratio"]
         return PCAResult(embedding.scores, embedding.loadings, *variances)

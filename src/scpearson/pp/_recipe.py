@@ -115,7 +115,9 @@ def recipe(
 
     fitted, record = fit(adata, counts, settings)
     selection = select(adata, fitted, steps)
-    embedding = embed(fitted, selection.genes, steps, "highly_variable")
+    embedding = embed(
+        fitted, selection.genes, steps, "highly_variable", selection.table["means"].to_numpy()
+    )
 
     results = {writing.MODEL: steps.stored_with(record).changes(adata)}
     writing.write(

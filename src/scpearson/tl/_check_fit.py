@@ -6,12 +6,11 @@ from anndata import AnnData
 
 from .._analyses import fit_check
 from .._analyses.quantile import Uniforms
-from .._anndata import arguments, schema, writing
+from .._anndata import arguments, writing
 from .._anndata.genes import read_mask
 from .._anndata.guards import public
 from .._anndata.places import Place
-from .._anndata.reuse import LoadedModel, load_fit
-from .._kernels.compilation import Array
+from .._anndata.reuse import load_fit, mean_counts
 from .._version import __version__
 
 MEAN_SQUARE, RECORD = Place("obs", "fit_mean_square"), Place("uns", "fit_check")
@@ -25,15 +24,6 @@ def read_groups(adata: AnnData, by: Any) -> tuple[pd.Categorical, str]:
     if not levels:
         raise ValueError(f"`by` ({source}) is missing for every cell. Name a column with labels.")
     return pd.Categorical(levels, pd.unique(np.array(levels))).take(codes, allow_fill=True), source
-
-
-def _mean_counts(adata: AnnData, fitted: LoadedModel) -> Array:
-    """Under the model, from the totals that it recorded. It may have had more cells."""
-    read = [schema.read_entry(adata, fitted.settings, "var", at) for at in ("mean_total", "total")]
-    totals = next((each.to_numpy() for each in read if each is not None), None)
-    if totals is None:
-        totals = fitted.counts.run()["gene totals"][0, fitted.counts.columns]
-    return totals / (fitted.model.n_cells + fitted.settings["n_obs"] - adata.n_obs)
 
 
 @public
@@ -92,7 +82,7 @@ def check_fit(
     genes = fitted.covered(wanted, adata.var_names, strict=False)
     counts, model, settings = fitted.select(genes)
     uniforms = Uniforms.of(adata.obs_names, adata.var_names, 0).select(genes)
-    result = fit_check.check_fit(counts, model, _mean_counts(adata, fitted)[genes], uniforms)
+    result = fit_check.check_fit(counts, model, mean_counts(adata, fitted)[genes], uniforms)
 
     record = result._asdict()
     cells = record.pop("cells")

@@ -5,13 +5,14 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._analyses.denoising import Denoiser
 from .._analyses.pca import score_cells
 from .._anndata import arguments, schema, writing
 from .._anndata.embedding import DEFAULT_KEYS, default_key, load_pca, spellings
 from .._anndata.entries import column_names, open_counts
 from .._anndata.fitting import depth_features
 from .._anndata.guards import public, require_anndata
-from .._anndata.places import Place
+from .._anndata.places import Place, in_memory
 from .._blocks.counts import Counts
 from .._kernels.compilation import Array
 from .._models.design import Design
@@ -190,6 +191,9 @@ def project(
         pca.loadings[found],
         precise=True,
     )
+    if "denoise" in pca.record:
+        stored = {name: in_memory(value) for name, value in pca.record["denoise"].items()}
+        scores = Denoiser(**stored).apply(scores, size_factors)
     if out is True:
         return scores
 
