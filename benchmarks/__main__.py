@@ -8,21 +8,29 @@ import pandas as pd
 
 import scpearson as scp
 
-from . import accuracy, data, peers, scale, sweep
+from . import accuracy, data, denoising, peers, scale, sweep
 
 SUITES = {
     "residuals": peers.residuals,
     "linear": peers.linear_models,
     "fits": peers.fits,
+    "designs": peers.designs,
     "embedding": peers.embedding,
+    "recipes": peers.recipes,
     "accuracy": accuracy.label_votes,
+    "clusters": accuracy.clusters,
+    "accuracy_all": accuracy.votes_on_all_cells,
+    "accuracy_300": accuracy.votes_on_300_cells,
+    "denoising": denoising.special_cases,
+    "n_signal": denoising.signal_components,
+    "atlas": scale.atlas,
+    "million": scale.million,
+    "ten_million": scale.ten_million,
+    "cluster": scale.cluster,
     "sweep": sweep.functions,
     "containers": sweep.containers,
-    "disk": scale.disk,
-    "growth": scale.growth,
-    "wide": scale.many_non_zeros,
 }
-DEFAULT = "residuals", "linear", "fits", "embedding"
+DEFAULT = "residuals", "linear", "fits", "embedding", "recipes"
 
 
 def main() -> None:

@@ -55,7 +55,7 @@ def test_refusals(reads):
 
 def test_the_default_model_says_so_once(reads):
     with pytest.warns(UserWarning, match="look like read counts.*amplification=50") as caught:
-        scp.pp.recipe(reads, batch="batch", n_comps=2)
+        scp.pp.recipe(reads, batch="batch")
     assert [warning.filename for warning in caught] == [__file__]
     scp.pp.fit_nb(reads, amplification=1)
 

@@ -42,7 +42,7 @@ from .residuals import fill, pearson_block
 _STEP, _SLOPED_STEP, _KINKED_STEP = 0.08, 0.02, 0.004
 _NEAREST = np.arange(4, dtype=np.int32)
 _LAGRANGE = np.linalg.inv(np.vander(_NEAREST - 1.0))  # from powers of a position to the weights
-_MAX_GRID_BYTES = 2**28
+_MAX_GRID_BYTES, _ROWS_AT_ONCE = 2**28, 2**17
 _COMMON_DENSITY = 0.2  # From here on, a gene's column is cheaper to write out.
 
 
@@ -205,11 +205,22 @@ class ResidualMatrix:
         )
 
     @cached_property
-    def _low_rank(self) -> tuple[sparse.csr_array, Array]:
-        """L and Z."""
-        if (grid := self.blocks.grid) is None:
-            return sparse.csr_array((len(self.blocks.model.split), 0)), np.empty((0, 0))
-        return to_scipy(grid.interpolation(slice(None))), grid.zero_residuals()
+    def _zeros(self) -> Array:
+        """Z."""
+        return np.empty((0, 0)) if self.blocks.grid is None else self.blocks.grid.zero_residuals()
+
+    @cached_property
+    def _crossed_with_zeros(self) -> tuple[Array, Array]:
+        """XᵀLZ and LᵀLZ. L is built a few cells at a time."""
+        grid, design = self.blocks.grid, self.blocks.design.matrix
+        if grid is None:
+            return np.empty((design.shape[1], 0)), np.empty((0, 0))
+        crosses = [sparse.csr_array((n, grid.n_points)) for n in (design.shape[1], grid.n_points)]
+        for start in range(0, design.shape[0], _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            right = to_scipy(grid.interpolation(rows))
+            crosses = [crosses[0] + design[rows].T @ right, crosses[1] + right.T @ right]
+        return crosses[0] @ self._zeros, crosses[1] @ self._zeros
 
     def _run(self, counts: Counts, summarise: Any, width: int) -> Summary:
         n_dense = self.blocks.model.n_genes
@@ -221,19 +232,17 @@ class ResidualMatrix:
         return counts.select(self.order).run(job)
 
     def _cross(self, summary: Summary) -> Array:
-        interpolation, zeros = self._low_rank
-        on_grid = (self.blocks.design.matrix.T @ interpolation) @ zeros
+        on_grid = self._crossed_with_zeros[0]
         return np.hstack([summary["design", "sparse"] + on_grid, summary["design", "dense"]])
 
     def _factors(self, vectors: Array, dtype: Any) -> tuple[Array, Array, Array]:
-        others, dense = np.split(np.ascontiguousarray(vectors), [self._low_rank[1].shape[1]])
-        return dense.astype(dtype), others, self._low_rank[1] @ others
+        others, dense = np.split(np.ascontiguousarray(vectors), [self._zeros.shape[1]])
+        return dense.astype(dtype), others, self._zeros @ others
 
     def gram(self, counts: Counts) -> SecondMoments:
         """RᵀR."""
         summary = self._run(counts, partial(self.blocks.add_gram, self.dtype), len(self.order))
-        interpolation, zeros = self._low_rank
-        on_grid = summary["grid", "sparse"] + (interpolation.T @ interpolation) @ zeros / 2
+        zeros, on_grid = self._zeros, summary["grid", "sparse"] + self._crossed_with_zeros[1] / 2
         half, n_sparse = summary["half"], zeros.shape[1]
         half[n_sparse:, n_sparse:] /= 2
         if n_sparse:  # half[:n_sparse] += Zᵀ · on_grid, with no temporary of that size
@@ -246,7 +255,7 @@ class ResidualMatrix:
         """RᵀR · vectors."""
         summarise = partial(self.blocks.add_product, self._factors(vectors, np.float64))
         summary = self._run(counts, summarise, vectors.shape[1])
-        others = summary["sparse"] + self._low_rank[1].T @ summary["grid"]
+        others = summary["sparse"] + self._zeros.T @ summary["grid"]
         return SecondMoments(np.vstack([others, summary["dense"]]), self._cross(summary))
 
     def scores(self, counts: Counts, coefficients: Array, loadings: Array) -> Array:

@@ -14,9 +14,10 @@ from .._kernels.compilation import Array
 # The largest eigenvalue of pure noise scatters by a few percent around its limit.
 _EDGE_MARGIN = 1.05
 # A component at or below the edge may still hold a rare type, and it keeps cells distinct.
-_MIN_SIGNAL_SHARE = 0.02
+_MIN_SIGNAL_SHARE = 0.05
 # A cell's scale is estimated as if this many more components had shown the usual scale.
-_PRIOR_COMPONENTS = 2.0
+_PRIOR_COMPONENTS = 4.0
+_ROWS_AT_ONCE = 4096
 
 
 def _marchenko_pastur_edge(gene_variances: Array, df_resid: int) -> float:
@@ -92,7 +93,7 @@ class Denoiser(NamedTuple):
     A component has variance λ, of which a share w is signal. Signal grows with a cell's relative
     depth d and noise does not, so z² is expected to be λv, with v = dw + 1 − w. The score is
 
-        z √(w / v) · √((2d + Σ wv) / (2d + Σ wz² / λ)).
+        z √(w / v) · √((4d + Σ wv) / (4d + Σ wz² / λ)).
 
     The first factor leaves each component the variance of its signal, at every depth. The second
     divides by the cell's own scale, as under a multivariate t distribution: cells far from the
@@ -127,10 +128,16 @@ class Denoiser(NamedTuple):
         )
 
     def apply(self, scores: Array, size_factors: Array) -> Array:
-        """The denoised scores of any cells, as float32. Empty cells lie at the origin."""
+        """Denoise the float32 scores of any cells in place. Empty cells lie at the origin."""
+        for start in range(0, len(scores), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            scores[rows] = self._denoised(scores[rows], size_factors[rows])
+        return scores
+
+    def _denoised(self, scores: Array, size_factors: Array) -> Array:
         share, is_empty = self.signal_share, size_factors <= 0
         depth = np.where(is_empty, 1, size_factors / self.mean_size_factor) ** self.depth_exponent
-        # z / √(v / w), in place: a million cells should need no more than one copy.
+        # z / √(v / w)
         denoised = np.add.outer(depth.astype(np.float32), (1 / share - 1).astype(np.float32))
         np.divide(scores, np.sqrt(denoised, out=denoised), out=denoised)
         weights = (share / self.variance).astype(np.float32)

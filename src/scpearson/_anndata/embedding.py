@@ -119,13 +119,13 @@ def embed(
 ) -> Embedding:
     rules, n_genes = steps.rules, fitted.model.n_genes
     record: dict[str, Any] = {}
-    clip = steps.clip or rules.pca_clip(fitted.model.n_cells)
     design = nuisance_design(steps.regress_out, fitted.model)
     genes = genes[(fitted.model.status[:, genes] < Status.all_zero).any(axis=0)]
     if rules.embeds_by_batch:
         design = design.interact(fitted.model.split)
         genes = _modelled_in_every_split(fitted.model, genes)
     fitted = fitted.select(genes)
+    clip = steps.clip or rules.pca_clip(fitted.model.n_cells, len(genes))
     has_totals = fitted.settings["size_factors"] in ("", GENE_EXPRESSION_TOTAL)
     if rules.depth_from_selected and has_totals and len(genes):
         fitted, scale = _with_depth_of_own_genes(fitted)

@@ -1,5 +1,6 @@
 """Passes as Dask graphs, for whichever scheduler is active."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -90,9 +91,13 @@ def _compute_on(client: Any, label: str, results: list[Delayed], watched: list[D
 def _compute(label: str, build: Callable[[Share], Graph], client: Any, n_threads: int) -> list[Any]:
     if client is None:
         return compute_here(label, *build(constant), n_threads)
+    from distributed.comm import CommClosedError
+
     for _ in range(_ATTEMPTS - 1):
-        with suppress(CancelledError):  # Scattered data is lost if the workers that hold it die.
+        # Scattering fails, or its data is lost, if the worker that was to hold it dies.
+        with suppress(CancelledError, CommClosedError):
             return _compute_on(client, label, *build(partial(_shared, client)))
+        time.sleep(1)  # for the scheduler to notice
     return _compute_on(client, label, *build(partial(_shared, client)))
 
 

@@ -39,6 +39,14 @@ def spectrum(
         The axes to draw into.
     show
         ``True`` shows the figure. The axes are returned either way.
+
+    Examples
+    --------
+    >>> import scpearson as scp
+    >>> adata = scp.datasets.simulate(n_cells=500, n_genes=1000, n_groups=4, phi=0.01, rng=0)
+    >>> scp.pp.recipe(adata)
+    >>> scp.pl.spectrum(adata).get_title()
+    'Components above the noise: 3 of 50'
     """
     key = parse(key, "key", ("obsm",)).key
     key = "pca" if key in DEFAULT_KEYS else key
