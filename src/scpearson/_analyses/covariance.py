@@ -26,6 +26,7 @@ from .._blocks.parts import (
     width_of,
 )
 from .._blocks.passes import Pass
+from .._blocks.resources import serial_blas
 from .._blocks.summary import Summary
 from .._kernels import products
 from .._kernels.compilation import Array
@@ -42,8 +43,9 @@ from .residuals import fill, pearson_block
 _STEP, _SLOPED_STEP, _KINKED_STEP = 0.08, 0.02, 0.004
 _NEAREST = np.arange(4, dtype=np.int32)
 _LAGRANGE = np.linalg.inv(np.vander(_NEAREST - 1.0))  # from powers of a position to the weights
-_MAX_GRID_BYTES, _ROWS_AT_ONCE = 2**28, 2**17
-_COMMON_DENSITY = 0.2  # From here on, a gene's column is cheaper to write out.
+_MAX_GRID_BYTES, _ROWS_AT_ONCE, _VECTOR_WIDTH = 2**28, 2**17, 32
+# Above this share of non-zeros, a gene's column of the Gram matrix is cheaper to write out.
+COMMON_DENSITY = 0.2
 
 
 class SecondMoments(NamedTuple):
@@ -62,7 +64,7 @@ class DepthGrid:
     def n_points(self) -> int:
         return len(self.log_depths) * len(self.strata.split)
 
-    def interpolation(self, rows: slice) -> SparseRows:
+    def interpolation(self, rows: slice, dtype: Any = np.float64) -> SparseRows:
         """Rows of L. Those of empty cells are zero."""
         size, (start, lowest) = self.strata.size_factors[rows], self.log_depths[:2]
         position = np.maximum(np.log(np.maximum(size, 1e-300)) - lowest, 0) / (lowest - start)
@@ -70,7 +72,7 @@ class DepthGrid:
         weights = np.vander(position - first, len(_NEAREST)) @ _LAGRANGE * (size > 0)[:, None]
         points = (first + self.strata.code[rows] * len(self.log_depths))[:, None] + _NEAREST
         indptr = np.arange(len(size) + 1) * len(_NEAREST)
-        return sparse_rows(indptr, points.ravel(), weights.ravel(), self.n_points)
+        return sparse_rows(indptr, points.ravel(), weights.ravel().astype(dtype), self.n_points)
 
     def zero_residuals(self) -> Array:
         """Z."""
@@ -80,14 +82,14 @@ class DepthGrid:
         fill(from_scipy(sparse.csr_array(out.shape, dtype=np.float32)), parameters, out)
         return out
 
-    def nonzero_corrections(self, counts: SparseRows, rows: slice) -> SparseRows:
+    def nonzero_corrections(self, counts: SparseRows, rows: slice, dtype: Any) -> SparseRows:
         """Rows of S."""
-        values = np.empty(len(counts.data))
+        values = np.empty(len(counts.data), dtype)
         fill_nonzero_corrections(counts, self.strata.of_rows(rows), values)
         return counts._replace(data=frozen(values))
 
 
-def choose_grid(model: Model) -> tuple[DepthGrid | None, Array]:
+def choose_grid(model: Model, most_density: float) -> tuple[DepthGrid | None, Array]:
     """A grid and a mask of the genes on it, if the model allows one that is worth its cost."""
     none = None, np.zeros(model.n_genes, bool)
     if (strata := model.strata) is None:
@@ -106,7 +108,9 @@ def choose_grid(model: Model) -> tuple[DepthGrid | None, Array]:
     density = np.average(-np.expm1(-typical), 0, np.bincount(strata.code, minlength=len(each)))
     at_the_ends = DepthGrid(strata, log_depths[[0, -1]]).zero_residuals()
     is_clipped = (at_the_ends <= -model.clip.min()).any(axis=0)
-    on_grid = (density <= _COMMON_DENSITY) & ~strata.is_steep & ~is_clipped
+    on_grid = (density <= most_density) & ~strata.is_steep & ~is_clipped
+    # Loops over the written-out genes are quickest on whole vectors.
+    on_grid[np.argsort(-density * on_grid)[: -np.count_nonzero(~on_grid) % _VECTOR_WIDTH]] = False
     if on_grid.mean() < 0.3 or (strata := model.select(np.flatnonzero(on_grid)).strata) is None:
         return none
     return DepthGrid(strata, log_depths), on_grid
@@ -126,6 +130,13 @@ def _add_cross(name: Any, left: SparseRows, right: Array | SparseRows, summary: 
     add_cross(left, right, np.ones(len(left.indptr) - 1), cross, np.zeros(width_of(right)))
 
 
+def _add_transposed_product(left: SparseRows, right: Array, out: Array) -> None:
+    """out += leftᵀ right, summed over the block in the precision of `right`."""
+    product = np.zeros(out.shape, right.dtype)
+    products.add_product(transposed(left), right, product)
+    out += product
+
+
 @dataclass(frozen=True)
 class _Blocks:
     """What is done with each block. The genes on the grid come first, then the written-out ones."""
@@ -137,19 +148,22 @@ class _Blocks:
     def terms(self, block: Block, dtype: Any) -> _Terms:
         counts = block.parts[0]
         if self.grid is None:
-            nothing = from_scipy(sparse.csr_array((block.n_rows, 0)))
+            nothing = from_scipy(sparse.csr_array((block.n_rows, 0), dtype=dtype))
             return _Terms(frozen(pearson_block(self.model, dtype, block)), nothing, nothing)
-        columns = np.split(np.arange(counts.n_columns), [counts.n_columns - self.model.n_genes])
-        others, written = (take(counts, each) for each in columns)
+        dense = np.empty((block.n_rows, self.model.n_genes), dtype)
+        if self.model.n_genes:
+            columns = np.split(np.arange(counts.n_columns), [-self.model.n_genes])
+            counts, written = (take(counts, each) for each in columns)
+            fill(written, self.model.parameters(block), dense)
         return _Terms(
-            frozen(pearson_block(self.model, dtype, Block(block.rows, (written,)))),
-            self.grid.nonzero_corrections(others, block.rows),
-            self.grid.interpolation(block.rows),
+            frozen(dense),
+            self.grid.nonzero_corrections(counts, block.rows, dtype),
+            self.grid.interpolation(block.rows, dtype),
         )
 
-    def add_crosses(self, name: str, left: SparseRows, terms: _Terms, summary: Summary) -> None:
-        _add_cross((name, "dense"), left, terms.dense, summary)
-        _add_cross((name, "sparse"), left, terms.corrections, summary)
+    def add_design_cross(self, rows: slice, terms: _Terms, summary: Summary) -> None:
+        _add_cross(("design", "dense"), self.design.block(rows), terms.dense, summary)
+        _add_cross(("design", "sparse"), self.design.block(rows), terms.corrections, summary)
 
     def add_gram(self, dtype: Any, block: Block, summary: Summary) -> None:
         """Add to a matrix H, where H + Hᵀ has the written-out genes' products twice."""
@@ -158,16 +172,15 @@ class _Blocks:
         half = summary.sums("half", (n_sparse + n_dense,) * 2)
         half[n_sparse:, n_sparse:] += dense.T @ dense
         products.add_half_gram(corrections, half)
-        mixed = np.zeros((n_sparse, n_dense), dtype)
-        rounded = corrections._replace(data=frozen(corrections.data, dtype))
-        products.add_product(transposed(rounded), dense, mixed)
-        half[:n_sparse, n_sparse:] += mixed
-        self.add_crosses("design", self.design.block(block.rows), terms, summary)
-        self.add_crosses("grid", interpolation, terms, summary)
+        _add_transposed_product(corrections, dense, half[:n_sparse, n_sparse:])
+        on_grid = summary.sums(("grid", "dense"), (interpolation.n_columns, n_dense))
+        _add_transposed_product(interpolation, dense, on_grid)
+        _add_cross(("grid", "sparse"), interpolation, corrections, summary)
+        self.add_design_cross(block.rows, terms, summary)
 
     def image(self, terms: _Terms, factors: tuple[Array, Array, Array]) -> Array:
         """R · vectors, from the `factors` that go with each of its terms."""
-        image = (terms.dense @ factors[0]).astype(np.float64)
+        image = terms.dense @ factors[0]
         products.add_product(terms.corrections, factors[1], image)
         products.add_product(terms.interpolation, factors[2], image)
         return image
@@ -178,10 +191,10 @@ class _Blocks:
         summary.sums("dense", factors[0].shape)[:] += terms.dense.T @ image
         for name, left, right in zip(("sparse", "grid"), terms[1:], factors[1:], strict=True):
             products.add_transposed_product(left, image, summary.sums(name, right.shape))
-        self.add_crosses("design", self.design.block(block.rows), terms, summary)
+        self.add_design_cross(block.rows, terms, summary)
 
     def write_scores(self, factors: Any, shift: Array, block: Block, summary: Summary) -> None:
-        scores = self.image(self.terms(block, factors[0].dtype), factors)
+        scores = self.image(self.terms(block, factors[0].dtype), factors).astype(np.float64)
         products.add_product(self.design.block(block.rows), shift, scores)
         scores[self.model.size_factors[block.rows] == 0] = 0
         summary.rows("scores", block.rows, scores.shape[1:], np.float32)[:] = scores
@@ -196,9 +209,13 @@ class ResidualMatrix:
     dtype: Any
 
     @classmethod
-    def of(cls, model: Model, design: Design, *, precise: bool) -> "ResidualMatrix":
+    def of(
+        cls, model: Model, design: Design, *, precise: bool, most_density: float = 1
+    ) -> "ResidualMatrix":
         """`precise` is for when even the smallest eigenvalues are wanted."""
-        grid, on_grid = (None, np.zeros(model.n_genes, bool)) if precise else choose_grid(model)
+        grid, on_grid = (
+            (None, np.zeros(model.n_genes, bool)) if precise else choose_grid(model, most_density)
+        )
         blocks = _Blocks(model.select(np.flatnonzero(~on_grid)), grid, design)
         return cls(
             np.argsort(~on_grid, kind="stable"), blocks, np.float64 if precise else np.float32
@@ -237,8 +254,9 @@ class ResidualMatrix:
 
     def _factors(self, vectors: Array, dtype: Any) -> tuple[Array, Array, Array]:
         others, dense = np.split(np.ascontiguousarray(vectors), [self._zeros.shape[1]])
-        return dense.astype(dtype), others, self._zeros @ others
+        return frozen(dense, dtype), frozen(others, dtype), frozen(self._zeros @ others, dtype)
 
+    @serial_blas()
     def gram(self, counts: Counts) -> SecondMoments:
         """RᵀR."""
         summary = self._run(counts, partial(self.blocks.add_gram, self.dtype), len(self.order))

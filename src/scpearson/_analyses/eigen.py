@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from threading import Thread
 
 import numpy as np
 from scipy import linalg
 
-from .._blocks.resources import require_memory
+from .._blocks.resources import require_memory, serial_blas
 from .._kernels.compilation import Array
 
 _TOLERANCE = 1e-6  # on each residual, relative to its eigenvalue
 _SPARE_VECTORS = 14
 _BLOCKS_IN_BASIS = 8
 _MAX_PRODUCTS = 500
+_NARROW_SPECTRUM = 3e-3  # Single precision serves for eigenvalues above this share of the largest.
 
 
 def _eigh(matrix: Array) -> tuple[Array, Array]:
@@ -30,20 +32,28 @@ def _eigh(matrix: Array) -> tuple[Array, Array]:
     return result.result()
 
 
+@serial_blas()
+def _lanczos(matrix: Array, count: int) -> tuple[Array, Array]:
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    # symv reads only half of the matrix, and that reading is all the cost.
+    multiply = partial(linalg.get_blas_funcs("symv", (matrix,)), 1.0, matrix.T)
+    operator = LinearOperator(matrix.shape, multiply, dtype=matrix.dtype)
+    start = np.random.default_rng(0).standard_normal(len(matrix)).astype(matrix.dtype)
+    return eigsh(operator, count, which="LA", v0=start, tol=1e-7)
+
+
 def leading_of_matrix(matrix: Array, count: int) -> tuple[Array, Array]:
     """Descending eigenvalues, and their vectors as columns."""
-    size = len(matrix)
-    if size < 10 * count or size < 400 or not matrix.any():
+    size, largest = len(matrix), matrix.diagonal().max()
+    if size < 10 * count or size < 400 or largest <= 0:
         values, vectors = _eigh(matrix)
     else:
-        from scipy.sparse.linalg import LinearOperator, eigsh
-
-        # symv reads only half of the matrix, and that reading is all the cost.
-        operator = LinearOperator(
-            matrix.shape, lambda vector: linalg.blas.dsymv(1.0, matrix.T, vector), dtype=float
-        )
-        start = np.random.default_rng(0).standard_normal(size)
-        values, vectors = eigsh(operator, count, which="LA", v0=start, tol=1e-10)
+        single = np.multiply(matrix, 1 / largest, out=np.empty(matrix.shape, np.float32))
+        values, vectors = _lanczos(single, count)
+        values, vectors = values * largest, vectors.astype(np.float64)
+        if values[0] < _NARROW_SPECTRUM * values[-1]:
+            values, vectors = _lanczos(matrix, count)
     return np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
 
 

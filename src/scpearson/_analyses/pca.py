@@ -8,11 +8,11 @@ from scipy.linalg import blas
 
 from .._blocks.counts import Counts
 from .._blocks.passes import storing
-from .._blocks.resources import require_memory
+from .._blocks.resources import require_memory, serial_blas
 from .._kernels.compilation import Array
 from .._models.design import Design, LeastSquares
 from .._models.model import Model
-from .covariance import ResidualMatrix
+from .covariance import COMMON_DENSITY, ResidualMatrix
 from .eigen import leading_of_matrix, leading_of_operator
 from .moments import residual_moments
 from .residuals import pearson_block
@@ -59,8 +59,9 @@ def _from_genes(
     counts: Counts, residuals: ResidualMatrix, fit: LeastSquares, count: int
 ) -> _Decomposition:
     gram, cross = residuals.gram(counts)
-    explained = fit.coordinates(cross)
-    gram = blas.dgemm(-1.0, explained.T, explained, 1.0, gram.T, overwrite_c=True).T
+    with serial_blas():
+        explained = fit.coordinates(cross)
+        gram = blas.dgemm(-1.0, explained.T, explained, 1.0, gram.T, overwrite_c=True).T
     return _Decomposition(*leading_of_matrix(gram, count), gram.diagonal().copy(), cross)
 
 
@@ -79,6 +80,7 @@ def _iteratively(
     return _Decomposition(values, vectors, squares - (explained**2).sum(axis=0), cross)
 
 
+@serial_blas()
 def score_cells(
     counts: Counts,
     model: Model,
@@ -109,7 +111,9 @@ def principal_components(counts: Counts, model: Model, design: Design, wanted: i
     if n_rows <= min(n_genes, _MAX_HELD_CELLS) and 8 * n_rows * n_genes <= _MAX_HELD_BYTES:
         values, vectors, squares, cross = _from_cells(counts, model, design, fit, count)
     else:
-        residuals = ResidualMatrix.of(model, design, precise=2 * count > n_genes)
+        residuals = ResidualMatrix.of(
+            model, design, precise=2 * count > n_genes, most_density=COMMON_DENSITY
+        )
         positions = np.argsort(residuals.order)
         values, vectors, squares, cross = (
             _from_genes(counts, residuals, fit, count)

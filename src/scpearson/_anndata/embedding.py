@@ -11,6 +11,7 @@ from anndata import AnnData
 
 from .._analyses.denoising import Denoiser, depth_exponent, noise_edge
 from .._analyses.pca import Components, principal_components
+from .._blocks.resources import serial_blas
 from .._kernels.compilation import Array
 from .._models.design import Design
 from .._models.messages import warn
@@ -98,6 +99,7 @@ def _with_depth_of_own_genes(fitted: LoadedModel) -> tuple[LoadedModel, Array]:
     return LoadedModel(counts.without_checks(), model, settings), scale
 
 
+@serial_blas()
 def _signal(found: Components) -> dict[str, Any]:
     edge = noise_edge(found.variance, found.loadings, found.gene_variances, found.df)
     n_signal, n_comps = int((found.variance > edge).sum()), len(found.variance)

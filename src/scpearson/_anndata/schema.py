@@ -10,6 +10,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from .._blocks.resources import serial_blas
 from .._kernels.compilation import Array
 from .._models.design import Design
 from .._models.model import Model, Status
@@ -38,6 +39,7 @@ def collapsed(values: Array) -> Any:
     return float(values[0]) if (values == values[0]).all() else values.copy()
 
 
+@serial_blas()
 def checksum(rows: Any) -> Array:
     """A number for each row, which stays with its cell or gene and shows if the row was edited."""
     return rows @ np.sqrt(np.arange(2, rows.shape[1] + 2))

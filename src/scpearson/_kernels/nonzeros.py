@@ -82,16 +82,24 @@ def add_nonzero_corrections(
         unclipped_residuals(genes, values, model, cell, residuals, zeros)
         split = model.split[model.stratum[cell]]
         clip, tight, target = read_settings(model.settings[split]).clip, tighter[split], sums[split]
+        n_beyond = 0
         for entry in range(len(genes)):
-            residual, zero, y = residuals[entry], zeros[entry], np.float64(values[entry])
-            first, second = _corrections(residual, zero, np.inf)
-            if residual >= tight or zero <= -tight:  # Rare, so the usual path has no clip at all.
-                first, second = _corrections(residual, zero, clip)
-                tight_first, tight_second = _corrections(residual, zero, tight)
-                changes[split, genes[entry], 0] += tight_first - first
-                changes[split, genes[entry], 1] += tight_second - second
+            n_beyond += (residuals[entry] >= tight) | (zeros[entry] <= -tight)
+        for entry in range(len(genes) if n_beyond else 0):  # Most cells have none.
+            residual, zero = residuals[entry], zeros[entry]
+            if residual >= tight or zero <= -tight:
+                wide, narrow = (
+                    _corrections(residual, zero, clip),
+                    _corrections(residual, zero, tight),
+                )
+                changes[split, genes[entry], 0] += narrow[0] - wide[0]
+                changes[split, genes[entry], 1] += narrow[1] - wide[1]
                 n_clipped += int(abs(residual) >= clip) - int(zero <= -clip)
-            add_to_row(target, genes[entry], (first, second, y, y * y))
+        for entry in range(len(genes)):
+            residuals[entry], zeros[entry] = _corrections(residuals[entry], zeros[entry], clip)
+        for entry in range(len(genes)):
+            y = np.float64(values[entry])
+            add_to_row(target, genes[entry], (residuals[entry], zeros[entry], y, y * y))
     return n_clipped
 
 
