@@ -1,5 +1,6 @@
 """Atlases as they are saved: compressed, in many files, by column, and ten million cells long."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -55,6 +56,7 @@ def _cache_pages(paths: list[Path]) -> None:
 
 def _measure_here(work: Any, load: Load, n_cells: int, kind: str) -> Result:
     scp.settings.progress = False
+    warnings.simplefilter("ignore")
     work(load(*_files(WARM_UP, kind)))  # to compile and import
     _cache_pages([kang_file(MILLION)] if kind == "repeated" else _files(n_cells, kind))
     cost = measure(partial(work, load(*_files(n_cells, kind))), repeats=3, patience=6, warm=True)

@@ -45,6 +45,12 @@ def checksum(rows: Any) -> Array:
     return rows @ np.sqrt(np.arange(2, rows.shape[1] + 2))
 
 
+def _bounded(values: Array) -> Array:
+    """Positive and finite, in place, so that no term of a checksum cancels or drowns the others."""
+    values += 1
+    return np.fmin(np.abs(values, out=values), 1e6, out=values)
+
+
 def _checksums(model: Model) -> dict[str, Array]:
     arrays = model.stored_arrays()
     designs = [] if model.design is None else [model.design.matrix]
@@ -52,12 +58,9 @@ def _checksums(model: Model) -> dict[str, Array]:
     by_cell = checksum(np.column_stack([np.log(model.size_factors + 1e-300), model.split]))
     by_cell += sum(checksum(design.arcsinh()) for design in designs)
     per_gene = [model.phi, model.status, *(arrays[n] for n in ("slope", *_MATRICES) if n in arrays)]
-    by_gene = np.vstack([each.reshape(-1, model.n_genes) for each in per_gene]).T
-    by_gene, shared = (
-        checksum(np.arcsinh(np.nan_to_num(each, nan=-1, posinf=-2, neginf=-1e9)))
-        for each in (by_gene, model.residual_settings.reshape(1, -1))
-    )
-    return {"obs": by_cell, "var": by_gene + shared}
+    by_gene = np.vstack([each.reshape(-1, model.n_genes) for each in per_gene], dtype=np.float64)
+    shared = checksum(_bounded(model.residual_settings.flatten())[None])
+    return {"obs": by_cell, "var": checksum(_bounded(by_gene).T) + shared}
 
 
 @dataclass(frozen=True)
