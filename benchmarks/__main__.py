@@ -8,7 +8,7 @@ import pandas as pd
 
 import scpearson as scp
 
-from . import accuracy, data, denoising, peers, scale, sweep
+from . import accuracy, data, denoising, peers, scale, showcase, sweep
 
 SUITES = {
     "residuals": peers.residuals,
@@ -23,6 +23,8 @@ SUITES = {
     "accuracy_300": accuracy.votes_on_300_cells,
     "denoising": denoising.special_cases,
     "n_signal": denoising.signal_components,
+    "transfer": showcase.label_transfer,
+    "umaps": showcase.umaps,
     "atlas": scale.atlas,
     "million": scale.million,
     "ten_million": scale.ten_million,

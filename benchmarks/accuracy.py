@@ -57,7 +57,7 @@ def recipe_scores(adata: AnnData, **keywords: object) -> np.ndarray:
     return adata.obsm["X_pca"]
 
 
-def _log1p(adata: AnnData) -> Embeddings:
+def log1p_scores(adata: AnnData) -> Embeddings:
     adata = AnnData(adata.X.copy())
     sc.pp.normalize_total(adata)
     sc.pp.log1p(adata)
@@ -105,7 +105,7 @@ def _case(name: str, n_cells: int | None, seed: int) -> Case:
     if n_cells is not None and adata.n_obs < n_cells:
         return _case(name, None, 0)
     embeddings = {
-        **_log1p(adata),
+        **log1p_scores(adata),
         "scanpy": recipe_scores(adata, flavor="scanpy"),
         "seurat": recipe_scores(adata, flavor="seurat"),
         "denoise=False": recipe_scores(adata, denoise=False),

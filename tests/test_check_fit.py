@@ -67,8 +67,12 @@ def test_against_dense_formulas(adata, fit):
         for each in (dense(adata.X), means(adata), phi)
     )
     variance = alpha * mu + phi * mu**2
-    r, p = (y - mu) / np.sqrt(variance), mu / variance
-    zeros = np.exp(-mu) if fit == "poisson" else stats.nbinom.pmf(0, mu * p / (1 - p), p)
+    r = (y - mu) / np.sqrt(variance)
+    zeros = (
+        np.exp(-mu)
+        if fit == "poisson"
+        else stats.nbinom.pmf(0, 1 / phi, 1 / (1 + phi * mu / alpha))
+    )
     columns = {"residual_mean": r, "observed_zeros": y == 0, "expected_zeros": zeros}
     half_decades = np.floor(2 * np.log10(y.mean(axis=0)))
     for table, axis, labels in (
@@ -146,6 +150,21 @@ def test_variable_genes_do_not_drag_theta_down(theta):
     adata = scp.datasets.simulate(1000, 1000, n_groups=5, phi=1 / theta, rng=0)
     scp.pp.fit_nb(adata)
     assert check(adata)["technical_theta"] == pytest.approx(theta, rel=0.1)
+
+
+@pytest.mark.parametrize("method", ["analytic", "glm", "sct_v2", "sct_v1"])
+def test_theta_does_not_depend_on_the_method(method):
+    adata = scp.datasets.simulate(600, 500, phi=0.05, rng=1)
+    scp.pp.fit_nb(adata, method=method, split_by=np.arange(600) % 2)
+    assert check(adata)["technical_theta"] == pytest.approx(20, rel=0.15)
+
+
+def test_zeros_of_read_counts():
+    molecules = dense(scp.datasets.simulate(300, 500, phi=0.1, depth=500, rng=0).X)
+    adata = anndata.AnnData(np.random.default_rng(0).poisson(50 * molecules))
+    scp.pp.fit_nb(adata, amplification=50, theta=10)
+    table = check(adata)["by_abundance"]
+    np.testing.assert_allclose(table["observed_zeros"], table["expected_zeros"], atol=0.02)
 
 
 def test_theta_of_a_technical_control():

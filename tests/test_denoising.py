@@ -145,3 +145,9 @@ def test_the_order_of_cells_and_the_unit_of_size_factors_do_not_matter():
     depth = np.asarray(adata.X.sum(axis=1)).ravel()
     reversed_ = scores(adata[::-1], size_factors=depth[::-1] / 1000)
     np.testing.assert_allclose(pdist(reversed_[::-1]), pdist(scores(adata)), rtol=1e-3)
+
+
+def test_signal_ends_at_the_rank():
+    few = scp.datasets.simulate(20, 500, n_groups=3, rng=0)
+    scp.pp.recipe(adata := AnnData(np.tile(few.X.toarray(), (10, 1))))
+    assert adata.uns["pca"]["n_signal"] <= 19

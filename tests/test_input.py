@@ -237,6 +237,10 @@ def test_counts_are_never_overwritten(adata):
 def test_what_is_not_an_anndata(adata):
     with pytest.raises(TypeError, match="one modality"):
         scp.pp.recipe(SimpleNamespace(mod={"rna": adata}))
+    with pytest.raises(TypeError, match="not a path"):
+        scp.pp.recipe("counts.h5ad")
+    with pytest.raises(TypeError, match=r"anndata\.concat"):
+        scp.pp.recipe({"a": "a.h5ad", "b": "b.h5ad"})
     with pytest.raises(TypeError, match="Expected an AnnData"):
         scp.pp.recipe(adata.X)
 

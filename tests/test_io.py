@@ -134,7 +134,7 @@ def test_targets_that_are_refused(adata, tmp_path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         scp.io.write(adata, tmp_path / "absent" / "results.h5ad")
     (tmp_path / "mine.zarr" / "notes").mkdir(parents=True)
-    with pytest.raises(FileExistsError, match="no zarr store"):
+    with pytest.raises(FileExistsError, match="not a zarr store"):
         scp.io.write(adata, tmp_path / "mine.zarr")
 
 
@@ -201,3 +201,12 @@ def test_from_pydeseq2_names_the_version_needed(adata):
     adata.obsm["size_factors"] = np.ones(adata.n_obs)
     with pytest.raises(ValueError, match=r"pydeseq2>=0\.5\.2"):
         scp.io.from_pydeseq2(adata)
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_write_files_of_mixed_formats(adata, tmp_path, suffix):
+    parts = [anndata.AnnData(counts, var=adata.var) for counts in (adata.X, adata.X.tocsc())]
+    lazy = [read_lazy(save(a, tmp_path / f"{a.X.format}.h5ad")) for a in parts]
+    scp.io.write(anndata.concat(lazy, index_unique="-"), path := tmp_path / f"both.{suffix}")
+    written = (anndata.read_h5ad if suffix == "h5ad" else anndata.read_zarr)(path)
+    np.testing.assert_array_equal(written.X.toarray(), np.vstack([adata.X.toarray()] * 2))

@@ -139,9 +139,8 @@ def test_the_band_follows_amplification(adata):
     adata.X = adata.X * 30
     scp.pp.fit_nb(adata, theta=4, amplification=30)
     mu = means(adata)[:, 9].max()
-    variance = 30 * mu + mu**2 / 4
     band = scp.pl.gene_fit(adata, "gene_9", level=0.8).collections[1].get_paths()[0].vertices
-    assert band[:, 1].max() == stats.nbinom.ppf(0.9, mu**2 / (variance - mu), mu / variance)
+    assert band[:, 1].max() == 30 * stats.nbinom.ppf(0.9, 4, 4 / (4 + mu / 30))
 
 
 def test_many_groups_stand_side_by_side(adata):

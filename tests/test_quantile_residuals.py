@@ -14,17 +14,16 @@ def quantile(adata, genes=None, rng=0, **keywords):
     return scp.get.residuals(adata, genes, kind="quantile", rng=rng, dtype="float64", **keywords)
 
 
-def distribution(mu, phi, amplification=1.0):
-    variance = amplification * mu + phi * mu**2
-    if phi == 0 and amplification == 1:
-        return stats.poisson(mu)
-    return stats.nbinom(mu**2 / (variance - mu), mu / variance)
+def distribution(mu, phi):
+    return stats.nbinom(1 / phi, 1 / (1 + phi * mu)) if phi else stats.poisson(mu)
 
 
 @pytest.mark.parametrize(("phi", "amplification"), [(0, 1), (0.01, 1), (2, 1), (0.1, 50)])
 def test_standard_normal_at_any_mean(phi, amplification):
     mu = np.tile([0.001, 0.3, 5, 1e4], (4000, 1))
-    adata = wrap(distribution(mu, phi, amplification).rvs(random_state=0).astype(float))
+    adata = wrap(
+        amplification * distribution(mu / amplification, phi).rvs(random_state=0).astype(float)
+    )
     scp.pp.pearson_residuals(adata, mean=mu, phi=phi, amplification=amplification, rank=0)
     residuals = quantile(adata).to_numpy()
     assert stats.kstest(residuals, "norm").pvalue.min() > 0.001

@@ -288,5 +288,8 @@ def test_means_of_only_the_fitted_genes(adata, as_frame):
         given["phi"] = pd.Series(phi, adata.var_names[mask]).iloc[::-1]
     with refused(adata, "Transpose it"):
         scp.pp.pearson_residuals(adata, mask=mask, rank=1, **given | {"mean": given["mean"].T})
+    if not as_frame:
+        with refused(adata, "the order of `mean` is unclear"):
+            scp.pp.pearson_residuals(adata, mask=adata.var_names[mask][::-1], rank=1, **given)
     scp.pp.pearson_residuals(adata, mask=mask, rank=1, **given)
     assert_residuals(layer(adata)[:, mask], pearson(y[:, mask], mu, phi))

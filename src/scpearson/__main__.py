@@ -11,6 +11,7 @@ import anndata
 from anndata import AnnData
 
 from . import datasets, io, pl, pp
+from ._anndata.genes import gene_labels
 from ._models import METHODS
 
 _FORMATS = (
@@ -45,6 +46,10 @@ def _read(path: Path) -> AnnData:
         raise ValueError(f"Cannot read {path} ({error}). The input must be {_FORMATS}.") from None
 
 
+def _symbols(adata: AnnData) -> str | None:
+    return "feature_name" if "feature_name" in adata.var else None  # as in CELLxGENE files
+
+
 def _check_new(path: Path | None, option: str) -> None:
     if path and path.exists():
         raise ValueError(f"{path} exists. Choose another name for {option}.")
@@ -58,11 +63,13 @@ def _report_residuals(adata: AnnData, options: argparse.Namespace) -> None:
     )
     pp.pearson_residuals(adata, out=False if options.output else "var.pearson_residuals")
     median = adata.var["pearson_residuals_variance"].median()
-    print(f"Median residual variance: {median:.3f} under the model '{options.method}' (1 is noise)")
+    print(f"Median residual variance: {median:.2f} ({options.method} model; noise alone gives 1)")
     if options.output:
         write = io.write if options.output.suffix in (".h5ad", ".zarr") else AnnData.write_h5ad
         write(adata, options.output)
-        print(f"Wrote {options.output}, with the residuals in layers['pearson_residuals'].")
+        print(
+            f"Wrote {options.output}, with the model and layers['pearson_residuals'], but no PCs."
+        )
 
 
 def _report_recipe(adata: AnnData, options: argparse.Namespace) -> None:
@@ -77,7 +84,8 @@ def _report_recipe(adata: AnnData, options: argparse.Namespace) -> None:
     print(
         f"Components above the noise: {record['n_signal']}{' or more' * record['signal_may_go_on']}"
     )
-    print("Top genes:", ", ".join(adata.var["highly_variable_rank"].nsmallest(10).index))
+    ranks = adata.var["highly_variable_rank"].set_axis(gene_labels(adata, _symbols(adata)))
+    print("Top genes:", ", ".join(ranks.nsmallest(10).index))
 
 
 def _save_figure(adata: AnnData, path: Path) -> None:
@@ -85,7 +93,7 @@ def _save_figure(adata: AnnData, path: Path) -> None:
 
     figure = Figure(figsize=(14, 4.5), layout="constrained")
     genes, spectrum, cells = figure.subplots(1, 3)
-    pl.residual_variance(adata, ax=genes)
+    pl.residual_variance(adata, gene_symbols=_symbols(adata), ax=genes)
     pl.spectrum(adata, ax=spectrum)
     scores = adata.obsm["X_pca"][adata.obs["nb_size_factor"].to_numpy() > 0]
     if scores.shape[1] > 1:

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Settings:
-    """The type of ``scpearson.settings``."""
+    """``scpearson.settings``: ``block_bytes``, ``cache_bytes`` and ``progress``.
+
+    They change how work is done, never its result. The API page describes each.
+    """
 
     block_bytes: int = 8 * 2**20
     """How much of a matrix one thread holds at a time."""

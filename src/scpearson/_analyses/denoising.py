@@ -14,9 +14,10 @@ from .._kernels.compilation import Array
 # The largest eigenvalue of pure noise scatters by a few percent around its limit.
 _EDGE_MARGIN = 1.05
 # A component at or below the edge may still hold a rare type, and it keeps cells distinct.
-_MIN_SIGNAL_SHARE = 0.05
+_MIN_SIGNAL_SHARE = 0.02
 # A cell's scale is estimated as if this many more components had shown the usual scale.
 _PRIOR_COMPONENTS = 4.0
+_LEAST_DEPTH = 0.05  # Shallower cells are not scaled up further: a few counts would make outliers.
 _ROWS_AT_ONCE = 4096
 
 
@@ -45,13 +46,14 @@ def noise_edge(variance: Array, loadings: Array, gene_variances: Array, df_resid
     """
     squares = np.square(loadings, dtype=np.float64)
     edge, n_signal = np.inf, 0
+    rounding = 1e-6 * variance[0]  # Beyond the rank of the residuals, that is all there is.
     while True:
         remaining = gene_variances - squares[:, :n_signal] @ variance[:n_signal]
         # A component also takes away noise, from each gene in proportion to its leverage.
         leverage = squares[:, :n_signal].sum(axis=1)
         noise = np.maximum(remaining, 0) / np.maximum(1 - leverage, 1e-3)
         limit = _marchenko_pastur_edge(noise, max(df_resid - n_signal, 1))
-        edge = min(edge, _EDGE_MARGIN * limit)
+        edge = min(edge, max(_EDGE_MARGIN * limit, rounding))
         n_above = min(int((variance > edge).sum()), df_resid - 1, len(loadings) - 1)
         if n_above <= n_signal:
             return edge
@@ -136,7 +138,9 @@ class Denoiser(NamedTuple):
 
     def _denoised(self, scores: Array, size_factors: Array) -> Array:
         share, is_empty = self.signal_share, size_factors <= 0
-        depth = np.where(is_empty, 1, size_factors / self.mean_size_factor) ** self.depth_exponent
+        depth = (
+            np.maximum(size_factors / self.mean_size_factor, _LEAST_DEPTH) ** self.depth_exponent
+        )
         # z / √(v / w)
         denoised = np.add.outer(depth.astype(np.float32), (1 / share - 1).astype(np.float32))
         np.divide(scores, np.sqrt(denoised, out=denoised), out=denoised)

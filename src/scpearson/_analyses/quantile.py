@@ -77,12 +77,10 @@ def _log_far_tail(y: Array, mu: Array, p: Array, q: Array, log_zero: Array, u: A
     return log_mass + np.log(beyond + np.where(y > mu, 1 - u, u))
 
 
-def _of_non_zeros(
-    y: Array, mu: Array, phi: Array, amplification: float, log_zero: Array, u: Array
-) -> Array:
+def _of_non_zeros(y: Array, mu: Array, phi: Array, log_zero: Array, u: Array) -> Array:
     """Each count is placed from its own end of the distribution, where nothing rounds to 1."""
-    total, upper = variance(mu, phi, amplification), y > mu
-    p, q = mu / total, variance(mu, phi, amplification - 1) / total
+    total, upper = variance(mu, phi, 1), y > mu
+    p, q = mu / total, variance(mu, phi, 0) / total
     tail = (1 - u) * _tail(y, mu, p, q, upper) + u * _tail(y + 1, mu, p, q, upper)
     log_tail, far = np.log(tail.clip(_FAR_TAIL, np.nextafter(1, 0))), tail < _FAR_TAIL
     log_tail[far] = _log_far_tail(*(each[far] for each in (y, mu, p, q, log_zero, u)))
@@ -90,14 +88,13 @@ def _of_non_zeros(
 
 
 def quantile_residuals(y: Array, mu: Array, phi: Array, amplification: float, u: Array) -> Array:
-    """Under the negative binomial with the model's mean and variance, and 0 where μ is 0."""
+    """Of the molecules behind the counts, and 0 where μ is 0."""
     out, observed = np.zeros(y.shape), mu > 0
-    y, mu, phi, u = (each[observed].astype(np.float64) for each in (np.rint(y), mu, phi, u))
-    log_zero, found = log_zero_probabilities(mu, phi, amplification), y > 0
+    y, mu, phi, u = (each[observed].astype(np.float64) for each in (y, mu, phi, u))
+    y, mu = np.maximum(np.rint(y / amplification), y >= 1), mu / amplification
+    log_zero, found = log_zero_probabilities(mu, phi, 1.0), y > 0
     values = special.ndtri_exp(log_zero + np.log(u))
-    values[found] = _of_non_zeros(
-        y[found], mu[found], phi[found], amplification, log_zero[found], u[found]
-    )
+    values[found] = _of_non_zeros(y[found], mu[found], phi[found], log_zero[found], u[found])
     out[observed] = values
     return out
 

@@ -74,6 +74,8 @@ def positions_in(index: pd.Index, names: pd.Index, what: str, noun: str) -> Arra
         raise ValueError(
             f"{what} is matched by name, and lacks {missing.sum():,} {noun}s, such as "
             f"{names[missing][0]!r}. Index it by {noun} name, or pass an array in the right order."
+            + " If only some genes were fitted, name them with `mask`."
+            * (noun == "gene")
         )
     return positions
 

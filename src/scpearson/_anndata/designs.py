@@ -20,7 +20,7 @@ from .places import annotations, in_memory, is_place, keys, locate, read, sugges
 # Quoted text, a name, or a function's name with its bracket.
 _NAMES = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'|[\w.]+\(?""")
 _ESCAPE = "§"
-_QUOTING = "A column name with spaces or signs goes in `backticks`."
+_QUOTING = "A column name with spaces or signs, or a Python keyword, goes in `backticks`."
 
 
 class DesignSpec(NamedTuple):
@@ -183,7 +183,9 @@ def _formula(adata: AnnData, text: str) -> DesignSpec:
         formula = Formula(_NAMES.sub(_escape_keyword, quoted))
     except (FormulaicError, SyntaxError) as error:
         reason = str(error).splitlines()[0]  # The rest is coloured for a terminal.
-        raise ValueError(f"Cannot read the design {text!r}: {reason} {_QUOTING}") from None
+        raise ValueError(
+            f"Cannot read the design {text!r}: {reason.rstrip('.')}. {_QUOTING}"
+        ) from None
     if not isinstance(formula, SimpleFormula):
         raise ValueError(f"A design is one right-hand side, such as '~ batch', not {text!r}.")
     for term in formula:

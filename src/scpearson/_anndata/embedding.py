@@ -127,7 +127,7 @@ def embed(
         design = design.interact(fitted.model.split)
         genes = _modelled_in_every_split(fitted.model, genes)
     fitted = fitted.select(genes)
-    clip = steps.clip or rules.pca_clip(fitted.model.n_cells, len(genes))
+    clip = steps.clip or rules.pca_clip(fitted.model.n_cells)
     has_totals = fitted.settings["size_factors"] in ("", GENE_EXPRESSION_TOTAL)
     if rules.depth_from_selected and has_totals and len(genes):
         fitted, scale = _with_depth_of_own_genes(fitted)
@@ -141,8 +141,8 @@ def embed(
         scores, record["denoise"] = denoiser.apply(scores, model.size_factors), denoiser._asdict()
         if record["signal_may_go_on"]:
             warn(
-                f"All {len(found.variance)} components stand above the noise, so there may be more "
-                "signal. Raise `n_comps` to keep it: denoised components of noise do no harm."
+                f"All {len(found.variance)} components stand above the noise edge, so there may be "
+                "more signal. `scp.pl.spectrum` shows them, and a higher `n_comps` would keep it."
             )
 
     loadings, center = np.zeros((n_genes, len(found.variance))), np.full(n_genes, np.nan)

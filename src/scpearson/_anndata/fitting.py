@@ -11,7 +11,7 @@ from .._blocks.resources import require_memory, serial_blas
 from .._kernels.compilation import Array
 from .._models import METHODS, FitData, default_clip
 from .._models.messages import warn
-from .._models.model import Status
+from .._models.model import Model, Status
 from .._models.regression import Regression
 from . import arguments
 from .arguments import Labels
@@ -167,6 +167,7 @@ def describe_fit(
 
 def fit(adata: AnnData, counts: Counts, settings: FitSettings) -> tuple[LoadedModel, ModelRecord]:
     """The first step of every analysis."""
+    counts = counts if METHODS[settings.method].is_one_pass else counts.cached()
     if settings.size_factors is None and not (is_depth := depth_features(adata, counts)).all():
         counts = counts.cached()
         depths = counts.depths(np.flatnonzero(is_depth))[0]
@@ -217,3 +218,10 @@ def fit_by_batch(
     )
     model = fit_model(replace(data, size_factors=size_factors), settings)
     return LoadedModel(counts.without_checks(), model, stored)
+
+
+def fit_own_rates(adata: AnnData, counts: Counts, model: Model) -> tuple[Counts, Regression]:
+    """The analytic model with the size factors and splits of `model`."""
+    split = Labels(model.split, [], "")
+    settings = FitSettings("analytic", "", split, model.size_factors, options={"amplification": 1})
+    return counts, fit_model(prepare_fit(adata, counts, settings), settings)

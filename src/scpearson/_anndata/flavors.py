@@ -41,11 +41,6 @@ def _wide_clip(n_cells: Array) -> float:
     return max(float(np.sqrt(n_cells.sum())), 10.0)
 
 
-def _edge_clip(n_cells: int, n_genes: int) -> float:
-    """At which 30 clipped entries make a component as large as the largest of noise, √n + √p."""
-    return max(float((np.sqrt(n_cells) + np.sqrt(n_genes)) / np.sqrt(30)), 10.0)
-
-
 @dataclass(frozen=True)
 class Flavor:
     """A clip of None is that of the model."""
@@ -54,7 +49,7 @@ class Flavor:
     n_top_genes: int = 2000
     ranking_clip: Callable[[Array], Any] = lambda _: None  # from the cells in each batch
     tighter_clip: Callable[[int], float] = lambda _: np.inf  # for a second ranking
-    pca_clip: Callable[[int, int], Any] = lambda *_: None  # from the numbers of cells and genes
+    pca_clip: Callable[[int], Any] = lambda _: None
     embeds_by_batch: bool = False
     depth_from_selected: bool = False
     denoise: bool = False
@@ -62,16 +57,16 @@ class Flavor:
 
 FLAVORS = {
     "recommended": Flavor(
-        ranking_clip=_wide_clip, tighter_clip=_tight_clip, pca_clip=_edge_clip, denoise=True
+        ranking_clip=_wide_clip, tighter_clip=_tight_clip, pca_clip=_tight_clip, denoise=True
     ),
     "scanpy": Flavor(
         n_top_genes=1000,
         ranking_clip=np.sqrt,
-        pca_clip=lambda n, _: np.sqrt(n),
+        pca_clip=np.sqrt,
         depth_from_selected=True,
     ),
     "seurat": Flavor(
-        "sct_v2", 3000, np.sqrt, pca_clip=lambda n, _: np.sqrt(n / 30), embeds_by_batch=True
+        "sct_v2", 3000, np.sqrt, pca_clip=lambda n: np.sqrt(n / 30), embeds_by_batch=True
     ),
 }
 _READERS: dict[str, Callable[[AnnData, Any], Any]] = {

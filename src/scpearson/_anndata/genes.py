@@ -45,19 +45,26 @@ def _positions_of(adata: AnnData, names: pd.Index, gene_symbols: Any) -> Array:
     positions, missing = labels.get_indexer_non_unique(names)
     if len(missing):
         name = str(names[missing[0]])
-        where = "`adata.var_names`" if gene_symbols is None else "`gene_symbols`"
+        where = "`adata.var_names`" if gene_symbols is None else f"`adata.var[{gene_symbols!r}]`"
         raise KeyError(f"{name!r} is not in {where}. {_advice_on_unknown(adata, name, labels)}")
     return positions
+
+
+def listed_names(mask: Any) -> pd.Index | None:
+    """The gene names, if a mask is a list of them."""
+    if is_place(mask) or not pd.api.types.is_list_like(mask) or np.ndim(list(mask)) != 1:
+        return None
+    return names if (names := pd.Index(list(mask))).inferred_type == "string" else None
 
 
 def read_mask(adata: AnnData, value: Any) -> Array:
     """The ascending positions of the genes to use."""
     if value is None:
         return np.arange(adata.n_vars)
-    if not is_place(value) and pd.api.types.is_list_like(value) and np.ndim(list(value)) == 1:
-        names = pd.Index(list(value))
-        if names.inferred_type == "string":
-            return np.unique(_positions_of(adata, names, None))
+    if (names := listed_names(value)) is not None:
+        return np.unique(_positions_of(adata, names, None))
+    if isinstance(value, str) and value in adata.var_names and value not in keys(adata, "var"):
+        return _positions_of(adata, pd.Index([value]), None)
     series = vector(adata, value, "mask", "var")
     if series.isna().any() or pd.api.types.infer_dtype(series.astype(object)) != "boolean":
         raise TypeError(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import wraps
 from inspect import signature
+from os import PathLike
 from typing import Any, ParamSpec, TypeVar
 
 from anndata import AnnData
@@ -22,9 +23,14 @@ Result = TypeVar("Result")
 _OUR_KEYWORDS = {
     "layer": ("use",),
     "use_raw": ("use",),
-    "batch_key": ("batch", "split_by"),
+    "batch_key": ("batch", "split_by", "by"),
     "mask_var": ("mask",),
     "key_added": ("out",),
+    "n_pcs": ("n_comps",),
+    "random_state": ("rng",),
+    "subset": (),
+    "save": (),
+    "out": (),
     "inplace": ("out",),
     "copy": ("out",),
 }
@@ -33,7 +39,14 @@ _OUR_KEYWORDS = {
 def require_anndata(adata: Any) -> None:
     if hasattr(adata, "mod"):
         raise TypeError("This is a MuData. Pass one modality, such as `mdata['rna']`.")
-    is_list = isinstance(adata, list | tuple) and any(isinstance(each, AnnData) for each in adata)
+    if isinstance(adata, str | PathLike):
+        raise TypeError(
+            'Expected an AnnData, not a path. Open it with `anndata.read_h5ad(path, backed="r")`.'
+        )
+    items = adata.values() if isinstance(adata, dict) else adata
+    is_list = isinstance(adata, list | tuple | dict) and any(
+        isinstance(each, AnnData | str | PathLike) for each in items
+    )
     if is_list or hasattr(adata, "adatas"):  # as an AnnCollection has
         raise TypeError(
             "Expected one AnnData, not several. Join them with `anndata.concat`. That loads no "
@@ -79,7 +92,7 @@ def _explain(error: EntryError, adata: AnnData) -> ValueError:
 
 def _refuse_scanpy_keyword(function: str, keyword: str, parameters: Collection[str]) -> None:
     ours = next((each for each in _OUR_KEYWORDS[keyword] if each in parameters), None)
-    if keyword in ("inplace", "copy"):
+    if keyword in ("inplace", "copy", "out"):
         advice = (
             "It writes to the AnnData, unless you pass `out=True`, which returns the result."
             if ours

@@ -76,8 +76,8 @@ def _first_change(
 
 def _counts_changed(settings: dict[str, Any]) -> str:
     return (
-        f"The counts have changed since the fit. {schema.refit_advice(settings)} If they have only "
-        "moved, say where with `use=`."
+        "The counts have changed since the fit. If they have only moved, say where with `use=`. "
+        f"If not: {schema.refit_advice(settings)}"
     )
 
 

@@ -116,7 +116,7 @@ class ModelRecord:
             "clip": collapsed(model.clip),
             "variance_floor": collapsed(model.floor),
             "amplification": model.amplification,
-            "pieces": sorted(map(str, [*ids, *self._arrays, *self.entries])),
+            "entries": sorted(map(str, [*ids, *self._arrays, *self.entries])),
             "format_version": FORMAT_VERSION,
             "version": __version__,
         }
@@ -152,6 +152,7 @@ def _from_format_1(settings: dict[str, Any]) -> dict[str, Any]:
         call = f"recipe(adata, flavor={settings['flavor']!r}"
     elif settings["method"] in ("supplied", "pydeseq2"):
         call = "fit_nb(adata"
+    settings = {"entries" if key == "pieces" else key: value for key, value in settings.items()}
     sources = {"size_factors": MEAN_TOTAL} if settings["method"] == "supplied" else {}
     return (
         settings | sources | {"amplification": 1.0, "total": np.inf, "call": f"scp.pp.{call}, ...)"}
@@ -180,13 +181,13 @@ def load_settings(adata: AnnData) -> dict[str, Any]:
             "The cells or genes of this AnnData come from different fits, as after a `concat`. "
             f"{refit} The `split_by` of `fit_nb` gives each sample a model of its own."
         )
-    if not {"pieces", "fit_id"} <= set(settings):
+    if not {"entries", "fit_id"} <= set(settings):
         raise ValueError(
             f"`uns['nb']` is gone, as after a `concat`, so the model is incomplete. {refit}"
             if ids
             else "There is no fitted model. Run `scp.pp.recipe` or `scp.pp.fit_nb` first."
         )
-    if missing := [each for each in settings["pieces"] if not exists(adata, Place.of(each))]:
+    if missing := [each for each in settings["entries"] if not exists(adata, Place.of(each))]:
         raise ValueError(f"The stored model is incomplete: it lacks {', '.join(missing)}. {refit}")
     if ids != {settings["fit_id"]} or adata.n_obs > settings["n_obs"]:
         raise ValueError(
@@ -198,7 +199,7 @@ def load_settings(adata: AnnData) -> dict[str, Any]:
 def read_entry(adata: AnnData, settings: dict[str, Any], container: str, name: str) -> Any:
     """One `nb_*` entry of the model, or None if it has no such entry."""
     place = Place(container, f"nb_{name}")
-    return in_memory(read(adata, place)) if str(place) in settings["pieces"] else None
+    return in_memory(read(adata, place)) if str(place) in settings["entries"] else None
 
 
 def load_fields(adata: AnnData, settings: dict[str, Any]) -> dict[str, Any]:

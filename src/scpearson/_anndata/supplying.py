@@ -14,6 +14,7 @@ from .._models.supplied import Supplied, inspect_parameters
 from . import arguments
 from .designs import read_design
 from .entries import Entries, read_entries
+from .genes import listed_names
 from .places import Place, is_place
 from .reuse import LoadedModel, mean_matrix
 from .schema import MEAN_TOTAL, ModelRecord
@@ -41,6 +42,19 @@ def _home(found: Entries | pd.Series, name: str, inputs: Changes) -> str:
         return str(found.place)
     inputs[Place("layers", name)] = found.value
     return f"layers.{name}"
+
+
+def refuse_unclear_order(adata: AnnData, mask: Any, **values: Any) -> None:
+    """An array for the genes of a list might be in the order of either the list or var."""
+    names = listed_names(mask)
+    if names is None or names.equals(adata.var_names[adata.var_names.isin(names)]):
+        return
+    for argument, value in values.items():
+        if not isinstance(value, pd.Series | pd.DataFrame) and np.shape(value)[-1:] == names.shape:
+            raise ValueError(
+                f"`mask` lists genes in another order than `adata.var_names`, so the order of "
+                f"`{argument}` is unclear. Pass it as a DataFrame or Series with gene names."
+            )
 
 
 def supply(

@@ -69,9 +69,9 @@ def _recognise(adata: AnnData) -> dict[Place, str]:
             found |= {Place.of(records[key]["residuals"]): "linear residuals" for key in names}
     if "missing_genes" in records.get("projection", {}):
         found[Place("uns", "projection")] = PROJECTION
-    if "pieces" in model:
+    if len(listed := model.get("entries", model.get("pieces", []))):  # "pieces" in format 1
         kept = [model.get(key, "") for key in ("mean", "entry_dispersion")]
-        names = [*model["pieces"], "uns.nb", *(each for each in kept if ".nb_" in each)]
+        names = [*listed, "uns.nb", *(each for each in kept if ".nb_" in each)]
         found |= dict.fromkeys(map(Place.of, names), MODEL)
     elif was_fitted:
         for container in ("obs", "var", "obsm", "varm"):

@@ -18,9 +18,10 @@ N_CORRECTIONS = 4  # r − r₀, r² − r₀², y > 0 and y
 
 @scalar_kernel
 def log_zero_probability(mu: float, phi: float, amplification: float) -> float:
-    """ln P(y = 0) under the negative binomial that has the model's mean and variance."""
-    excess = variance(mu, phi, amplification - 1) / mu  # V/μ − 1, without cancellation
-    return -mu * log1p(excess) / excess if excess > 0 else -mu
+    """ln P(y = 0): that there is no molecule to amplify."""
+    molecules = mu / amplification
+    excess = phi * molecules
+    return -molecules * log1p(excess) / excess if excess > 0 else -molecules
 
 
 @kernel

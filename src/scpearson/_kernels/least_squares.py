@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compilation import Array, kernel, summing_kernel
+from .compilation import Array, kernel
+from .products import dot
 
 RANK_TOLERANCE = 1e-7
 _ROUNDING = 1e-14
@@ -34,19 +35,11 @@ class Factorisation(NamedTuple):
     triangle: Array  # design[:, j] = Σₖ triangle[j, k] · basis[k]; a zero diagonal marks aliasing
 
 
-@summing_kernel
-def _dot(left: Array, right: Array) -> float:
-    total = 0.0
-    for index in range(len(left)):
-        total += left[index] * right[index]
-    return total
-
-
 @kernel
 def _project_out(vector: Array, basis: Array, count: int, coordinates: Array) -> None:
     for index in range(count):
         direction = basis[index]
-        projection = _dot(direction, vector)
+        projection = dot(direction, vector)
         if projection != 0:
             coordinates[index] += projection
             for entry in range(len(vector)):
@@ -59,12 +52,12 @@ def _orthonormalise(vectors: Array, tolerance: float) -> Array:
     triangle = np.zeros((len(vectors), len(vectors)))
     for index in range(len(vectors)):
         vector = vectors[index]
-        original = np.sqrt(_dot(vector, vector))
+        original = np.sqrt(dot(vector, vector))
         _project_out(vector, vectors, index, triangle[index])
-        norm = np.sqrt(_dot(vector, vector))
+        norm = np.sqrt(dot(vector, vector))
         if norm < original / 8:  # Cancellation has cost orthogonality; once more restores it.
             _project_out(vector, vectors, index, triangle[index])
-            norm = np.sqrt(_dot(vector, vector))
+            norm = np.sqrt(dot(vector, vector))
         kept = norm > tolerance * original
         triangle[index, index] = norm if kept else 0.0
         scale = 1 / norm if kept else 0.0
@@ -131,7 +124,7 @@ def _solve(design: Grouped, qr: Factorisation, values: Array, coefficients: Arra
     """Write the coefficients, 0 where aliased, and return the residual sum of squares."""
     between, within = np.zeros(qr.basis.shape[1]), np.empty(len(values))
     _split_by_group(values, design.group, qr.weights, qr.group_weights, between, within)
-    total = _dot(between, between) + _dot(within, within)
+    total = dot(between, between) + dot(within, within)
     _project_out(within, qr.within, len(qr.within), between[len(qr.group_weights) :])
     _project_out(between, qr.basis, len(qr.basis), coefficients)
     for column in range(len(coefficients) - 1, -1, -1):
@@ -139,7 +132,7 @@ def _solve(design: Grouped, qr: Factorisation, values: Array, coefficients: Arra
             coefficients[column] /= qr.triangle[column, column]
             for earlier in range(column):
                 coefficients[earlier] -= qr.triangle[column, earlier] * coefficients[column]
-    rss = _dot(between, between) + _dot(within, within)
+    rss = dot(between, between) + dot(within, within)
     return rss if rss > _ROUNDING**2 * total else 0.0
 
 

@@ -2,8 +2,17 @@
 
 import numpy as np
 
-from .compilation import Array, kernel
+from .compilation import Array, kernel, summing_kernel
 from .sparse import SparseRows, row
+
+
+@summing_kernel
+def dot(left: Array, right: Array) -> float:
+    """`right` may be the longer."""
+    total = 0.0
+    for index in range(len(left)):
+        total += left[index] * right[index]
+    return total
 
 
 @kernel

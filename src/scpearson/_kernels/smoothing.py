@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from .compilation import Array, kernel, summing_kernel
+from .compilation import Array, kernel
 from .elementary import exp
+from .products import dot
 
 
 @kernel
@@ -38,14 +39,6 @@ def running_median(values: Array, weights: Array) -> Array:
     return medians
 
 
-@summing_kernel
-def _weighted_sum(weights: Array, values: Array) -> float:
-    total = 0.0
-    for index in range(len(weights)):
-        total += weights[index] * values[index]
-    return total
-
-
 @kernel
 def gaussian_sums(x: Array, columns: Array, at: Array, starts: Array, stops: Array) -> Array:
     """Σ exp(−(x − at)²/2) · column, over x[start:stop], as columns × points of `at`.
@@ -60,5 +53,5 @@ def gaussian_sums(x: Array, columns: Array, at: Array, starts: Array, stops: Arr
         for index in range(len(near)):
             weights[index] = exp(-0.5 * (near[index] - at[point]) ** 2)
         for column in range(len(columns)):
-            sums[column, point] = _weighted_sum(weights, columns[column, starts[point] :])
+            sums[column, point] = dot(weights, columns[column, starts[point] :])
     return sums

@@ -58,5 +58,6 @@ ANALYTIC = Method(
     {"phi": (), "theta": (), "amplification": ()},
     _summarise,
     bytes_per_gene=150,
+    is_one_pass=True,
     dispersion="given",
 )

@@ -164,13 +164,13 @@ def _origins(matrix: sparse.csr_array) -> Array:
 def _products(matrix: sparse.csc_array, origins: Array) -> dict[int, tuple[int, float]]:
     """Columns such as day:age, each with its other factor (age) and the origin of day."""
     # Random sums of the columns name the few pairs that are worth comparing in full.
-    probe, magnitudes = np.random.default_rng(0).random(matrix.shape[0]), abs(matrix)
-    sums, lengths = magnitudes.T @ probe, np.diff(matrix.indptr)
+    weights, magnitudes = np.random.default_rng(0).random(matrix.shape[0]), abs(matrix)
+    sums, lengths = magnitudes.T @ weights, np.diff(matrix.indptr)
     near = np.flatnonzero((origins == 0) & (lengths > 0))
     found = {}
     for far in np.flatnonzero(origins):
         covariate = matrix[:, [far]].toarray()
-        product_sums = magnitudes.T @ (probe * np.abs(covariate[:, 0]))
+        product_sums = magnitudes.T @ (weights * np.abs(covariate[:, 0]))
         alike = np.isclose(sums[near, None], product_sums[near], rtol=1e-9, atol=0)
         for column, other in near[np.argwhere(alike)]:
             error = abs(matrix[:, [other]] * covariate - matrix[:, [column]]).max()

@@ -86,5 +86,6 @@ class Method:
     options: dict[str, tuple[str, ...]] = field(default_factory=dict)
     summarise: Callable[[Counts, Array], CountTotals] = summarise_counts
     bytes_per_gene: int = 600  # in each split
+    is_one_pass: bool = False
     clips: bool = True  # by default
     dispersion: str = ""  # where φ comes from, unless the options say otherwise

@@ -12,6 +12,7 @@ import h5py
 from anndata import AnnData
 from anndata.abc import CSCDataset, CSRDataset
 from anndata.experimental.backed import Dataset2D
+from scipy import sparse
 
 from .._anndata.guards import require_anndata
 from .._anndata.lazy import is_dask, reads_from
@@ -26,7 +27,8 @@ def write(adata: AnnData, path: str | os.PathLike[str]) -> None:
 
     Matrices on disk and lazy layers are streamed, block by block. The file is written beside
     ``path`` and then renamed, so a failure leaves what was at ``path`` as it was. The file that
-    ``adata`` still reads from is never replaced: that is an error.
+    ``adata`` still reads from is never replaced: that is an error. An h5ad file is written without
+    compression.
 
     Parameters
     ----------
@@ -68,7 +70,7 @@ def _check_target(adata: AnnData, target: Path, suffix: str) -> None:
         raise FileNotFoundError(f"The folder {target.parent} does not exist. Create it first.")
     is_zarr = any((target / name).exists() for name in ("zarr.json", ".zgroup"))
     if target.is_dir() and not is_zarr and any(target.iterdir()):
-        raise FileExistsError(f"{target} is a folder but no zarr store. Choose another path.")
+        raise FileExistsError(f"{target} is a folder, but not a zarr store. Choose another path.")
     if target.exists() and reads_from(adata, target):
         raise ValueError(
             f"This AnnData still reads its data from {target}, so that cannot be replaced. Write "
@@ -87,8 +89,12 @@ def _streamable(value: Any) -> Any:
     """anndata streams a sparse Dask array only if its chunks span whole rows (CSC: columns)."""
     if not is_dask(value):
         return _loaded(value)
-    layout = getattr(value._meta, "format", None)
-    return value.rechunk({int(layout == "csr"): -1}) if layout else value
+    from dask.array.utils import meta_from_array
+
+    if not sparse.issparse(meta := meta_from_array(value)):
+        return value
+    # After a `concat` of several files, the chunks may differ in format.
+    return value.map_blocks(type(meta), meta=meta).rechunk({int(meta.format == "csr"): -1})
 
 
 def _streamables(mapping: Mapping[Any, Any]) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from scipy import stats
 from .._anndata import arguments
 from .._anndata.guards import public
 from .._kernels.compilation import Array
-from .._kernels.residuals import variance
 from ._one_gene import find_gene, under_count_model, under_linear_model
 from ._style import (
     BLUE,
@@ -33,11 +32,10 @@ _MAX_NAMED_SAMPLES, _MAX_GROUPS = 30, 60
 
 
 def _quantile(probability: float, cells: pd.DataFrame, amplification: float) -> Array:
-    """Of the negative binomial that has the model's mean and variance."""
-    mu = np.maximum(cells["fitted"].to_numpy(), 1e-100)
-    excess = variance(mu, cells["phi"].to_numpy(), amplification) - mu
-    theta = mu**2 / np.maximum(excess, 1e-10 * mu**2)
-    return stats.nbinom.ppf(probability, theta, theta / (theta + mu))
+    """Of the molecules, in counts."""
+    mu = cells["fitted"].to_numpy() / amplification
+    theta = 1 / np.maximum(cells["phi"].to_numpy(), 1e-10)
+    return amplification * stats.nbinom.ppf(probability, theta, theta / (theta + mu))
 
 
 def _draw_fit(

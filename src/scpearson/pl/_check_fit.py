@@ -15,7 +15,7 @@ from .._anndata.guards import public
 from .._anndata.places import exists, read, read_record
 from .._anndata.schema import load_settings, read_entry
 from .._kernels.compilation import Array
-from ..tl._check_fit import MEAN_SQUARE, RECORD, read_groups
+from ..tl._check_fit import MEAN_SQUARE, RECORD, read_by
 from ._style import BLUE, GREY, ORANGE, dots, finish, label_points, legend, new_axes
 
 _OUTLYING_RATIO, _OUTLYING_SPREADS = 2, 4
@@ -163,7 +163,7 @@ def check_fit(
     record, cells = _stored_check(adata, settings["fit_id"]), read(adata, MEAN_SQUARE)
     groups, source = record["by_group"]["median_mean_square"], record["by"]
     if by is not None:
-        labels, source = read_groups(adata, by)
+        labels, source = read_by(adata, by)
         groups = cells.groupby(labels, observed=True).median().dropna()
     depth = read_entry(adata, settings, "obs", "size_factor").to_numpy()[cells.notna()]
     cells, abundance = cells.dropna(), record["by_abundance"]
@@ -172,7 +172,7 @@ def check_fit(
     layout = "vzq;mcg" if source else "vzq;mcc"
     figure, axes = plt.subplot_mosaic(layout, figsize=(12, 7), layout="constrained")
     figure.suptitle(
-        f"Technical θ ≈ {_theta(record['technical_theta'])}. The model's median θ is "
+        f"θ of the least variable genes ≈ {_theta(record['technical_theta'])}. The model has "
         f"{_theta(record['model_theta'])} ({record['n_informative_genes']:,} informative genes)."
     )
     _variances(axes["v"], abundance)

@@ -30,10 +30,11 @@ def residual_variance(
 ) -> Axes:
     """Residual variance against mean count, with the selected genes marked and the top ones named.
 
-    A gene that varies only as the model expects lies near the dashed line at 1. The variances are
-    always those of the stored model: from its gene selection if it has one, or else from
-    :func:`~scpearson.pp.pearson_residuals`, or else computed for the plot and not stored. The title
-    says which. The named genes are those that the selection ranked first, which need not be the
+    A gene that varies only as the model expects lies near the dashed line at 1. The plot shows
+    the variances of the current model's gene selection, averaged over batches if it had any.
+    Without a selection it shows those of :func:`~scpearson.pp.pearson_residuals`, or computes them.
+    The title says which.
+    The named genes are those that the selection ranked first, which need not be the
     highest in the plot, above all with ``statistic="deviance"``.
 
     Parameters

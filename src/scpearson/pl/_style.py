@@ -1,5 +1,6 @@
 """What the plots share."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -30,6 +31,7 @@ def new_axes(
     ax = plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
     ax.set_xlabel(x_label, parse_math=False)
     ax.set_ylabel(y_label, parse_math=False)
+    title = "\n".join(textwrap.fill(line, 60) for line in title.splitlines())
     ax.set_title(title, parse_math=False, fontsize="medium")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
@@ -112,6 +114,9 @@ def label_points(ax: Axes, x: Any, y: Any, names: Iterable[Any]) -> None:
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # The labels' lines must not move the limits.
     obstacles = np.vstack([points, _occupied(ax)])
     guides = _guide_lines(ax)
+    # A label far below its point would draw its line through all the other points.
+    lowest = (ax.transScale + ax.transLimits).transform(points)[:, 1].min() - 0.12
+    bottom = (ax.transScale + ax.transLimits).inverted().transform([0, max(lowest, 0)])[1]
     untyped: Any = textalloc.allocate  # Its annotations refuse its own defaults.
     allocate = partial(
         untyped,
@@ -124,6 +129,8 @@ def label_points(ax: Axes, x: Any, y: Any, names: Iterable[Any]) -> None:
         scatter_sizes=np.where(np.arange(len(obstacles)) < len(points), 2, 0) * ax.figure.dpi / 72,
         x_lines=[each[:, 0] for each in guides] or None,
         y_lines=[each[:, 1] for each in guides] or None,
+        xlims=ax.get_xlim(),
+        ylims=(bottom, ax.get_ylim()[1]),
         textsize=7,
         margin=0.004,
         min_distance=0.02,

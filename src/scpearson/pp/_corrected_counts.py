@@ -28,8 +28,8 @@ def corrected_counts(
     max(0, round(μ* + r √(μ* + φμ*²))). Writes the sparse ``layers["corrected_counts"]`` and
     ``uns["corrected_counts"]``.
 
-    Use them for plots, not for counting: in a cell far shallower than the target most zeros turn
-    positive, and in a small panel the cells' totals still follow their depth.
+    Use them for plots and marker ranks, not as input to a count model. In a cell far shallower than
+    the target most zeros turn positive, and in a small panel the totals still follow depth.
 
     Parameters
     ----------

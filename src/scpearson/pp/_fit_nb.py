@@ -112,7 +112,7 @@ def fit_nb(
             advice = "Leave out `means_out`: no step needs it. `get.fitted_means` gives some genes."
             arguments.require_room_for_layer(adata.shape, np.float32, advice)
 
-    fitted, record = fit(adata, counts if method == "analytic" else counts.cached(), settings)
+    fitted, record = fit(adata, counts, settings)
     results = {writing.MODEL: record.changes(adata)}
     if means_out is not None:
         results["means"] = {target: means_layer(fitted.model, counts.n_threads, lazy=lazy)}

@@ -55,7 +55,8 @@ def highly_variable_genes(
     batch
         An obs column, or a list of them. Genes are ranked under a temporary fit in each batch,
         then ordered by the number of batches that select them, and by their median rank. A batch
-        has no vote if it has under 100 cells and under half as many as is typical.
+        has no vote if it has under 100 cells, and is also under half the size of the batch that
+        holds the median cell.
     mask
         Gene names, or a boolean var column or array: the genes that may be selected. Depth is
         unaffected.

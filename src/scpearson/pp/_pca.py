@@ -40,7 +40,9 @@ def pca(
     out: Any = False,
     n_jobs: int | None = None,
 ) -> PCAResult | None:
-    """Exact PCA of the centred residuals, without building them.
+    """PCA of the centred residuals, without building them.
+
+    Loadings and variances are exact. After the default recipe, the scores are denoised.
 
     Writes ``obsm["X_pca"]``, ``varm["PCs"]`` and ``uns["pca"]`` as scanpy does, and for
     :func:`~scpearson.tl.project` also ``var["pca_center"]`` and ``var["pca_check"]``. Each
@@ -97,6 +99,7 @@ def pca(
     if isinstance(mask, str) and mask == "auto":
         mask = default_mask(adata, fitted)
     mask_name = places.parse(mask, "mask", ("var",)).key if places.is_place(mask) else ""
+    mask_name = mask_name if mask_name in places.keys(adata, "var") else ""
     embedding = embed(
         fitted.cached(), read_mask(adata, mask), steps, mask_name, mean_counts(adata, fitted)
     )

@@ -15,7 +15,7 @@ from .._anndata.guards import public
 from .._anndata.places import Place, read_record
 from .._anndata.reuse import load_fit
 from .._anndata.schema import collapsed
-from .._anndata.supplying import supply
+from .._anndata.supplying import refuse_unclear_order, supply
 from .._blocks.passes import choose_lazy
 from .._models.df_resid import variance_of
 from .._version import __version__
@@ -146,6 +146,7 @@ def pearson_residuals(
     }
     results = {}
     if mean is not None:
+        refuse_unclear_order(adata, mask, mean=mean, phi=phi, theta=theta)
         counts = open_counts(adata, "X" if use is None else use, allow_fractional, n_jobs)
         fitted, supplied = supply(adata, counts, genes, mean=mean, clip=clip, **given)
         results = {} if out else {writing.MODEL: supplied.changes(adata)}

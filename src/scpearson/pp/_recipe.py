@@ -10,6 +10,7 @@ from .._anndata.fitting import fit, read_fit_settings
 from .._anndata.flavors import FLAVORS, Steps
 from .._anndata.guards import public
 from .._anndata.selection import select
+from .._models import METHODS
 
 
 @public
@@ -34,15 +35,16 @@ def recipe(
     """Fit a model, select genes and compute their PCA: the one call before ``sc.pp.neighbors``.
 
     Writes what :func:`fit_nb`, :func:`highly_variable_genes` and :func:`pca` write. It always
-    fits anew, and builds no dense matrix. Until the next fit, those two steps repeat what the
-    recipe did, but for the keywords that you pass them.
+    fits anew, and builds no dense matrix. Afterwards, those two steps use the recipe's
+    settings for any keyword that you leave out, until you fit again.
 
     Parameters
     ----------
     adata
         Cells by genes.
     flavor
-        ``"recommended"``: the analytic model, genes of common and rare types, and denoised PCs.
+        ``"recommended"``: the analytic model, a selection that keeps the markers of rare cell
+        types, and denoised PCs.
         ``"scanpy"``: as ``sc.experimental.pp.recipe_pearson_residuals``.
         ``"seurat"``: as ``SCTransform`` v2 and ``RunPCA``.
     use
@@ -86,7 +88,9 @@ def recipe(
     """
     call = spell_call(recipe, locals())
     rules = FLAVORS[arguments.choice(flavor, "flavor", FLAVORS)]
-    if rules.method != "analytic" and (theta is not None or amplification is not None):
+    if "theta" not in METHODS[rules.method].options and (
+        theta is not None or amplification is not None
+    ):
         raise ValueError(
             f"flavor={flavor!r} estimates θ. Only 'recommended' and 'scanpy' take `theta` and "
             "`amplification`."

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from anndata import AnnData
 from .._analyses import fit_check
 from .._analyses.quantile import Uniforms
 from .._anndata import arguments, writing
+from .._anndata.fitting import fit_own_rates
 from .._anndata.genes import read_mask
 from .._anndata.guards import public
 from .._anndata.places import Place
@@ -16,7 +18,7 @@ from .._version import __version__
 MEAN_SQUARE, RECORD = Place("obs", "fit_mean_square"), Place("uns", "fit_check")
 
 
-def read_groups(adata: AnnData, by: Any) -> tuple[pd.Categorical, str]:
+def read_by(adata: AnnData, by: Any) -> tuple[pd.Categorical, str]:
     """Each cell's group, and where that came from. Cells may be alone in a group, or in none."""
     if by is None:
         return pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), ["all"]), ""
@@ -41,8 +43,9 @@ def check_fit(
     Writes ``obs["fit_mean_square"]``, each cell's mean r² over the informative genes, which is
     adjusted for leverage and is 1 under a true model. ``uns["fit_check"]`` gets the tables
     ``by_abundance``, ``by_depth`` and ``by_group`` (residual mean and variance, and observed and
-    expected zeros), ``quantiles``, and ``technical_theta``, an estimate of θ that variable genes do
-    not drag down. The model's clip and variance floor are not applied.
+    expected zeros), ``quantiles``, and ``technical_theta``, the θ of the least variable genes. In
+    a tissue that includes biology, so do not pass it to ``fit_nb``. The model's clip and variance
+    floor are not applied.
 
     :func:`scpearson.pl.check_fit` draws the result. :doc:`/checking-a-fit` defines the statistics,
     and says how to read them.
@@ -77,12 +80,18 @@ def check_fit(
     owner = "check fit_check"
     writing.require_writable(adata)
     writing.require_replaceable(adata, owner, [MEAN_SQUARE, RECORD])
-    (groups, source), wanted = read_groups(adata, by), read_mask(adata, mask)
+    (groups, source), wanted = read_by(adata, by), read_mask(adata, mask)
     fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
     genes = fitted.covered(wanted, adata.var_names, strict=False)
     counts, model, settings = fitted.select(genes)
     uniforms = Uniforms.of(adata.obs_names, adata.var_names, 0).select(genes)
-    result = fit_check.check_fit(counts, model, mean_counts(adata, fitted)[genes], uniforms)
+    check = partial(fit_check.check_fit, mean=mean_counts(adata, fitted)[genes], uniforms=uniforms)
+    if settings["dispersion"] == "regularised":  # Smoothed means are off, which would pass for θ.
+        result = check(counts.cached(), model)
+        own_rates = fit_own_rates(adata, counts.without_checks(), model)
+        result = result._replace(technical_theta=check(*own_rates).technical_theta)
+    else:
+        result = check(counts, model)
 
     record = result._asdict()
     cells = record.pop("cells")
