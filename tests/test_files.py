@@ -3,7 +3,6 @@
 import gc
 import os
 import tempfile
-from collections import Counter
 from io import BytesIO
 from itertools import combinations_with_replacement
 
@@ -140,17 +139,18 @@ def test_full_disk_means_reading_again(kind, adata, tmp_path, spilling, monkeypa
 
 @pytest.mark.parametrize("kind", ["gzip", "CSC", "raw"])
 def test_recipe_reads_a_slow_file_once(kind, adata, tmp_path, spilling, monkeypatch):
-    expected, n_entries, entries = scores(example()), adata.X.nnz, Counter()
+    expected, n_entries, entries = scores(example()), adata.X.nnz, []
     adata.raw = adata.copy()
     opened, read = SLOW.get(kind, SLOW["gzip"])(adata, tmp_path), files.FileArray.__getitem__
 
     def counting(array, rows):
-        entries[array.name] += rows.stop - rows.start
+        entries.append((array.name, rows.stop - rows.start))
         return read(array, rows)
 
     monkeypatch.setattr(files.FileArray, "__getitem__", counting)
     assert_residuals(scores(opened, use="raw" if kind == "raw" else "X"), expected, 1e-4)
-    assert entries["/raw/X/data" if kind == "raw" else "/X/data"] == n_entries
+    data = "/raw/X/data" if kind == "raw" else "/X/data"
+    assert sum(length for name, length in entries if name == data) == n_entries
 
 
 def test_recipe_computes_each_dask_chunk_once(adata, spilling):

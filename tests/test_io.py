@@ -210,3 +210,11 @@ def test_write_files_of_mixed_formats(adata, tmp_path, suffix):
     scp.io.write(anndata.concat(lazy, index_unique="-"), path := tmp_path / f"both.{suffix}")
     written = (anndata.read_h5ad if suffix == "h5ad" else anndata.read_zarr)(path)
     np.testing.assert_array_equal(written.X.toarray(), np.vstack([adata.X.toarray()] * 2))
+
+
+def test_a_lazy_column_serves_as_a_mask(adata, tmp_path):
+    lazy = read_lazy(save(adata, tmp_path / "a.h5ad"))
+    for each in (adata, lazy):
+        scp.pp.recipe(each, n_top_genes=9, n_comps=2)
+    fetched = (scp.get.residuals(each, each.var["highly_variable"]) for each in (adata, lazy))
+    np.testing.assert_array_equal(*fetched)

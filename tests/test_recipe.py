@@ -1,5 +1,6 @@
 """A recipe is the public steps with particular settings, and those steps can repeat it."""
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -120,6 +121,17 @@ def test_a_rare_type_is_selected_and_stays_together(n_cells, n_rare):
         assert (nearest < n_rare).all()
 
 
+@pytest.mark.parametrize("n_batches", [2, 6, 20])
+def test_a_rare_type_of_one_batch_keeps_its_markers(n_batches):
+    rng = np.random.default_rng(0)
+    y = rng.poisson(0.3, (3000, 4000)).astype(np.uint8)
+    y[:, :10] = 0
+    y[:5, :10] = rng.poisson(20, (5, 10))
+    scp.pp.recipe(adata := wrap(y), batch=np.arange(3000) * n_batches // 3000, n_comps=2)
+    assert adata.var["highly_variable"].iloc[:10].all()
+    assert adata.var["highly_variable"].sum() == 2000
+
+
 @pytest.mark.parametrize("size", [1, 2, 30])
 @pytest.mark.parametrize("method", ["analytic", "sct_v2"])
 def test_a_tiny_batch_has_no_vote(adata, method, size):
@@ -149,13 +161,16 @@ def test_a_selection_of_other_cells_is_refused(adata):
         scp.pp.pca(subset)
     scp.pp.pca(subset, mask="highly_variable")
     np.testing.assert_array_equal(subset.varm["PCs"].any(axis=1), adata.var["highly_variable"])
+    scp.pp.fit_nb(joined := anndata.concat([adata[:50], adata[50:100]], merge="same"))
+    with refused(joined, "selected on other cells"):
+        scp.pp.pca(joined)
     scp.pp.fit_nb(adata, method="sct_v2")
     scp.pp.pca(adata)
     assert adata.uns["pca"]["n_genes"] == 30
 
 
 @pytest.mark.parametrize("use", ["X", "raw"])
-@pytest.mark.parametrize("flavor", ["recommended", "scanpy"])
+@pytest.mark.parametrize("flavor", FLAVORS)
 @pytest.mark.parametrize("masked", [False, True])
 def test_antibodies_count_neither_in_depth_nor_in_the_ranking(adata, flavor, masked, use):
     y, rng = dense(adata.X), np.random.default_rng(0)
@@ -172,6 +187,16 @@ def test_antibodies_count_neither_in_depth_nor_in_the_ranking(adata, flavor, mas
     assert_residuals(scp.tl.project(both, both, out=True), genes.obsm["X_pca"], 1e-4)
     antibodies = scp.pp.highly_variable_genes(both, mask=both.var_names[120:], out=True)
     assert antibodies["highly_variable"].sum() == 5
+
+
+@pytest.mark.parametrize("dispersion", ["trend", "common"])
+def test_antibodies_do_not_shape_the_dispersions_of_genes(adata, dispersion):
+    y, rng = dense(adata.X), np.random.default_rng(0)
+    both = wrap(np.hstack([y, rng.negative_binomial(0.2, 0.01, (len(y), 20))]))
+    both.var["feature_types"] = ["Gene Expression"] * 120 + ["Antibody Capture"] * 20
+    for each in (both, adata):
+        scp.pp.fit_nb(each, method="glm", dispersion=dispersion)
+    np.testing.assert_allclose(both.var["nb_phi"][:120], adata.var["nb_phi"], rtol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore")

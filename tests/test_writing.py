@@ -81,11 +81,11 @@ def test_our_own_entries_are_replaced(adata, tmp_path, suffix):
     assert subset.uns["pearson_residuals"]["n_obs"] == subset.n_obs
 
 
-@pytest.mark.parametrize("merge", [None, "first"])
+@pytest.mark.parametrize("merge", [None, "first", "same"])
 def test_default_entries_are_replaced_after_a_concat(adata, merge):
     parts = [adata[:100].copy(), adata[100:].copy()]
     for each in [*parts, None]:
-        each = anndata.concat(parts, merge=merge) if each is None else each
+        each = anndata.concat(parts, merge=merge, uns_merge=merge) if each is None else each
         scp.pp.recipe(each, n_comps=2, batch="batch")
         scp.pp.pearson_residuals(each)
     assert each.uns["pearson_residuals"]["n_obs"] == adata.n_obs - 1

@@ -112,6 +112,7 @@ def prepare_fit(adata: AnnData, counts: Counts, settings: FitSettings) -> FitDat
         split=split.codes,
         split_names=split.names,
         gene_names=adata.var_names,
+        is_gene=expression_features(adata)[counts.genes],
     )
 
 

@@ -52,6 +52,7 @@ def _positions_of(adata: AnnData, names: pd.Index, gene_symbols: Any) -> Array:
 
 def listed_names(mask: Any) -> pd.Index | None:
     """The gene names, if a mask is a list of them."""
+    mask = np.asarray(mask) if hasattr(mask, "dims") else mask
     if is_place(mask) or not pd.api.types.is_list_like(mask) or np.ndim(list(mask)) != 1:
         return None
     return names if (names := pd.Index(list(mask))).inferred_type == "string" else None
@@ -80,6 +81,7 @@ def read_genes(adata: AnnData, genes: Any, gene_symbols: Any = None) -> Array:
     """The positions of genes given by name or as a mask. A repeated name gives all its genes."""
     if genes is None:
         return np.arange(adata.n_vars)
+    genes = np.asarray(genes) if hasattr(genes, "dims") else genes  # a column of a lazy var
     names = pd.Index(list(genes) if pd.api.types.is_list_like(genes) else [genes])
     if names.inferred_type == "boolean":
         return read_mask(adata, genes)

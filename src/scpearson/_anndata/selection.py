@@ -115,7 +115,10 @@ def select(
 
 def _is_of_other_cells(adata: AnnData, fitted: LoadedModel) -> bool:
     record, var = read_record(adata, "hvg"), annotations(adata, "var")
-    if "fit_id" not in record or record["fit_id"] == fitted.settings["fit_id"]:
+    is_ours = "fit_id" in record or (
+        not record and "residual_variances" in var
+    )  # as after a concat
+    if not is_ours or record.get("fit_id") == fitted.settings["fit_id"]:
         return False
     if (
         "highly_variable_rank" not in var
@@ -124,7 +127,7 @@ def _is_of_other_cells(adata: AnnData, fitted: LoadedModel) -> bool:
         return False  # The user has replaced it.
     if "n_obs" in record:
         return record["n_obs"] != adata.n_obs
-    # Format 1 does not count the cells, but its means show them.
+    # Without a count of the cells, as in format 1, their means show them.
     return "means" in var and not np.allclose(var["means"], var["nb_total"] / fitted.model.n_cells)
 
 

@@ -61,15 +61,16 @@ def _recognise(adata: AnnData) -> dict[Place, str]:
         names = [key for key, record in records.items() if marker in record]
         names = [key for key in names if {"fit_id", "version"} & set(records[key])]
         found |= {Place("uns", key): f"{kind} {key}" for key in names}
-        for key in [*names, *[default] * (was_fitted and not model)]:
+        for key in [*names, *[default] * (was_fitted and "fit_id" not in model)]:
             key = default if key == "pca" else key
-            own = (entry.replace("*", key) for entry in entries.split())
+            own = (entry.replace("*", key) for entry in ["uns.*", *entries.split()])
             found |= dict.fromkeys(map(Place.of, own), f"{kind} {key}")
         if kind == "linear":
             found |= {Place.of(records[key]["residuals"]): "linear residuals" for key in names}
     if "missing_genes" in records.get("projection", {}):
         found[Place("uns", "projection")] = PROJECTION
-    if len(listed := model.get("entries", model.get("pieces", []))):  # "pieces" in format 1
+    listed = model.get("entries", model.get("pieces", []))  # "pieces" in format 1
+    if "fit_id" in model:
         kept = [model.get(key, "") for key in ("mean", "entry_dispersion")]
         names = [*listed, "uns.nb", *(each for each in kept if ".nb_" in each)]
         found |= dict.fromkeys(map(Place.of, names), MODEL)

@@ -31,6 +31,7 @@ class FitData(Generic[Sums]):
     split: Array
     split_names: list[str]  # for messages; none without splits
     gene_names: pd.Index
+    is_gene: Array  # False for antibodies and guides, which must not shape what genes share
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -58,7 +59,8 @@ class FitData(Generic[Sums]):
         return totals / n, spread / (n * max(n - 1, 1))
 
     def mean_depth(self, split: int) -> float:
-        return float(self.summary.cell_totals[self.cells[split]].mean())
+        cells, others = self.cells[split], self.summary.gene_totals[split, ~self.is_gene].sum()
+        return float((self.summary.cell_totals[cells].sum() - others) / len(cells))
 
     def log_rates(self) -> Array:
         """The Poisson estimate for a mean in proportion to size: splits × genes."""

@@ -85,16 +85,20 @@ def _loaded(value: Any) -> Any:
     return in_memory(value)
 
 
+def _dense(chunk: Any) -> Any:
+    return chunk.toarray() if sparse.issparse(chunk) else chunk
+
+
 def _streamable(value: Any) -> Any:
     """anndata streams a sparse Dask array only if its chunks span whole rows (CSC: columns)."""
     if not is_dask(value):
         return _loaded(value)
-    from dask.array.utils import meta_from_array
-
-    if not sparse.issparse(meta := meta_from_array(value)):
-        return value
-    # After a `concat` of several files, the chunks may differ in format.
-    return value.map_blocks(type(meta), meta=meta).rechunk({int(meta.format == "csr"): -1})
+    # After a `concat` of files in several formats, the chunks differ, and Dask takes all for dense.
+    first = value.blocks[(0,) * value.ndim].compute()
+    if not sparse.issparse(first):
+        return value.map_blocks(_dense, dtype=value.dtype)
+    meta = type(first)((0, 0), dtype=value.dtype)
+    return value.map_blocks(type(first), meta=meta).rechunk({int(first.format == "csr"): -1})
 
 
 def _streamables(mapping: Mapping[Any, Any]) -> dict[str, Any]:

@@ -31,9 +31,9 @@ class _Result(NamedTuple):
     phi_raw: Array
 
 
-def _common_phi(fitter: GLMFitter, raw: Array) -> Array:
+def _common_phi(fitter: GLMFitter, raw: Array, is_gene: Array) -> Array:
     solutions = [split.solution for split in fitter.splits.values()]
-    estimated = np.array([each.df_resid > 0 for each in solutions])
+    estimated = np.array([each.df_resid > 0 for each in solutions]) & is_gene
     phi = raw.copy()
 
     def total_score(values: Array, splits: Array) -> Array:
@@ -51,7 +51,9 @@ def _fit_splits(
     splits, shape = fitter.splits, (len(fitter.splits), data.shape[1])
 
     def trend(index: int) -> Array:
-        return dispersion_trend(data.summary.gene_totals[index], splits[index].solution)
+        solution = splits[index].solution
+        of_genes = solution._replace(df_resid=solution.df_resid * data.is_gene)
+        return dispersion_trend(data.summary.gene_totals[index], of_genes)
 
     if given is not None:
         raw, phi = np.full(shape, np.nan), np.broadcast_to(given, data.shape)[list(splits)]
@@ -59,7 +61,7 @@ def _fit_splits(
         fitter.solve(ESTIMATE_JOINTLY, np.zeros(shape))
         raw = phi = np.array([split.solution.phi for split in splits.values()])
         if dispersion == "common":
-            phi = _common_phi(fitter, raw)
+            phi = _common_phi(fitter, raw, data.is_gene)
         elif dispersion == "trend":
             phi = np.array(map_threads(trend, list(splits), data.counts.n_threads))
     if phi is not raw:

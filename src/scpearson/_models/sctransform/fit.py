@@ -44,7 +44,9 @@ class _Split:
         self.mean, self.variance = data.mean_and_variance(index)
         self.modelled = histogram.detected[index] >= _LEAST_CELLS
         self.geometric_mean = np.expm1(histogram.logs[index] / max(len(self.cells), 1))
-        candidates = np.flatnonzero(self.modelled & ((self.variance > self.mean) | (not v2)))
+        candidates = np.flatnonzero(
+            self.modelled & data.is_gene & ((self.variance > self.mean) | (not v2))
+        )
         if len(candidates) > _STEP_ONE_GENES:
             # Rounded, so that the order of summation cannot break a tie.
             keys = (
@@ -66,7 +68,7 @@ class _Split:
         width = PROPORTIONAL_WIDTH if v2 else SLOPED_WIDTH
         nodes = DepthNodes(log_size, self.solver.group, width)
         self.points = self.solver.at_nodes(nodes)
-        median_of = self.modelled if v2 else None
+        median_of = self.modelled & data.is_gene if v2 else None
         self.request = Request(self.cells, self.genes, nodes, squares=not v2, median_of=median_of)
 
     def solve(self, statistics: Statistics, task: int, phi: Array) -> tuple[Array, Array, Array]:
@@ -148,7 +150,8 @@ def _fit(
         except TooFewGenesError:
             raise TooFewGenesError(data.where(index)) from None
         if v2:
-            intercept[index, poisson] -= np.log(split.mean[split.modelled].sum() / split.mean.sum())
+            means = split.mean * data.is_gene
+            intercept[index, poisson] -= np.log(means[split.modelled].sum() / means.sum())
             floor[index] = (statistics[index].median / 5) ** 2
         else:
             slope[index, smoothed] = fitted[1]
