@@ -23,7 +23,7 @@ def umaps() -> Rows:
         sc.pp.neighbors(shown, use_rep="points")
         sc.tl.umap(shown)
         votes = f"{vote_accuracy(scores, label_codes(adata)):.0%}"
-        title = f"{name}: neighbours name {votes} of cells rightly"
+        title = f"{name}: a vote of neighbours is {votes} right"
         legend = "right margin" if ax is panels[-1] else None
         sc.pl.umap(
             shown,
@@ -31,7 +31,6 @@ def umaps() -> Rows:
             title=title,
             legend_loc=legend,
             size=14,
-            frameon=False,
             ax=ax,
             show=False,
         )

@@ -1,6 +1,6 @@
 """Places in an AnnData: how they are spelt and read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -131,7 +131,14 @@ def in_memory(value: Any) -> Any:
     return value.to_memory() if hasattr(value, "to_memory") else value
 
 
+def loaded(value: Any) -> Any:
+    """A small element, or a nested dict of them, in memory."""
+    if isinstance(value, dict):
+        return {key: loaded(each) for key, each in value.items()}
+    return in_memory(value)
+
+
 def read_record(adata: AnnData, key: str) -> dict[str, Any]:
     """A dict from `.uns` with its arrays in memory, or an empty one."""
     record = adata.uns.get(key)
-    return {k: in_memory(v) for k, v in record.items()} if isinstance(record, Mapping) else {}
+    return loaded(record) if isinstance(record, dict) else {}

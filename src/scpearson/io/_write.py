@@ -11,12 +11,11 @@ import anndata
 import h5py
 from anndata import AnnData
 from anndata.abc import CSCDataset, CSRDataset
-from anndata.experimental.backed import Dataset2D
 from scipy import sparse
 
 from .._anndata.guards import require_anndata
 from .._anndata.lazy import is_dask, reads_from
-from .._anndata.places import in_memory
+from .._anndata.places import loaded
 from .._settings import settings
 
 _MAPPINGS = "layers", "obsm", "varm", "obsp", "varp"
@@ -78,13 +77,6 @@ def _check_target(adata: AnnData, target: Path, suffix: str) -> None:
         )
 
 
-def _loaded(value: Any) -> Any:
-    """Tables and uns are small enough to load."""
-    if isinstance(value, Mapping) and not isinstance(value, Dataset2D):
-        return {key: _loaded(each) for key, each in value.items()}
-    return in_memory(value)
-
-
 def _dense(chunk: Any) -> Any:
     return chunk.toarray() if sparse.issparse(chunk) else chunk
 
@@ -92,7 +84,7 @@ def _dense(chunk: Any) -> Any:
 def _streamable(value: Any) -> Any:
     """anndata streams a sparse Dask array only if its chunks span whole rows (CSC: columns)."""
     if not is_dask(value):
-        return _loaded(value)
+        return loaded(value)
     # After a `concat` of files in several formats, the chunks differ, and Dask takes all for dense.
     first = value.blocks[(0,) * value.ndim].compute()
     if not sparse.issparse(first):
@@ -109,9 +101,9 @@ def _streamables(mapping: Mapping[Any, Any]) -> dict[str, Any]:
 def _write_new(adata: AnnData, path: Path) -> None:
     """anndata would load a backed X and raw whole, so they are added afterwards."""
     rest = AnnData(
-        obs=_loaded(adata.obs).copy(),
-        var=_loaded(adata.var).copy(),
-        uns=_loaded(adata.uns),
+        obs=loaded(adata.obs).copy(),
+        var=loaded(adata.var).copy(),
+        uns=loaded(dict(adata.uns)),
         **{name: _streamables(getattr(adata, name)) for name in _MAPPINGS},
     )
     (rest.write_h5ad if path.suffix == ".h5ad" else rest.write_zarr)(path)
@@ -120,7 +112,7 @@ def _write_new(adata: AnnData, path: Path) -> None:
         if adata.raw is not None:
             if "raw" in root:  # zarr's placeholder for None
                 del root["raw"]
-            parts = {"var": _loaded(adata.raw.var), "varm": _streamables(adata.raw.varm)}
+            parts = {"var": loaded(adata.raw.var), "varm": _streamables(adata.raw.varm)}
             anndata.io.write_elem(root, "raw", parts)
             root["raw"].attrs["encoding-type"] = "raw"
             _write_x(root["raw"], adata.raw.X)

@@ -12,7 +12,7 @@ from .._anndata.embedding import DEFAULT_KEYS, default_key, load_pca, spellings
 from .._anndata.entries import column_names, open_counts
 from .._anndata.fitting import depth_features
 from .._anndata.guards import public, require_anndata
-from .._anndata.places import Place, in_memory
+from .._anndata.places import Place
 from .._blocks.counts import Counts
 from .._kernels.compilation import Array
 from .._models.design import Design
@@ -192,8 +192,7 @@ def project(
         precise=True,
     )
     if "denoise" in pca.record:
-        stored = {name: in_memory(value) for name, value in pca.record["denoise"].items()}
-        scores = Denoiser(**stored).apply(scores, size_factors)
+        scores = Denoiser(**pca.record["denoise"]).apply(scores, size_factors)
     if out is True:
         return scores
 
