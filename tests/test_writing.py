@@ -111,3 +111,15 @@ def test_a_projection_ends_with_its_coordinates(adata):
     scp.tl.project(adata, reference, out="mapped")
     scp.pp.recipe(adata, n_comps=3)
     assert adata.uns["projection"]["key"] == "mapped"
+
+
+def test_a_concat_does_not_make_the_users_corrected_counts_ours():
+    parts = [scp.datasets.simulate(n_cells=60, n_genes=40, rng=seed) for seed in range(2)]
+    for part in parts:
+        part.layers["corrected_counts"] = part.X * 2
+        scp.pp.fit_nb(part)
+    joined = anndata.concat(parts, index_unique="-")
+    scp.pp.fit_nb(joined)
+    with pytest.raises(ValueError, match=NOT_OURS):
+        scp.pp.corrected_counts(joined)
+    assert (joined.layers["corrected_counts"] != joined.X * 2).nnz == 0

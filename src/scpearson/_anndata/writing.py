@@ -29,7 +29,8 @@ _KINDS = {
         "pearson_residuals",
         "layers.* var.*_variance var.*_df var.*_mean",
     ),
-    "corrected": ("target_depth", "corrected_counts", "layers.*"),
+    # No default: without its record, "corrected_counts" may as well be the user's, as from SoupX.
+    "corrected": ("target_depth", "", "layers.*"),
     "linear": (
         "orthogonality",
         "lm",
