@@ -138,9 +138,6 @@ def describe_fit(
     counts, summary, options = data.counts, data.summary, settings.options
     # Projection needs the genes behind depth even after they have been dropped.
     is_depth = depth_features(adata, counts)
-    column_totals = np.bincount(counts.columns, summary.gene_totals.sum(axis=0))
-    if len(counts.columns) < len(is_depth):
-        column_totals = counts.run()["gene totals"][0]
     dispersion = options.get("dispersion", METHODS[settings.method].dispersion)
     record = {
         "method": settings.method,
@@ -156,7 +153,7 @@ def describe_fit(
         "floor_given": settings.floor is not None,
         "n_columns": counts.matrix.shape[1],
         "depth_genes": column_names(adata, counts)[is_depth].to_numpy(str),
-        "depth_totals": column_totals[is_depth],
+        "depth_totals": summary.column_totals[is_depth],
     }
     entries = {
         Place("obs", "nb_total"): summary.cell_totals,

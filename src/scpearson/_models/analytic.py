@@ -28,7 +28,8 @@ def _summarise(counts: Counts, split: Array) -> _Totals:
     cells, genes = summary["cell totals"], summary["gene totals"]
     non_zeros, ones = summary["non-zeros and ones"]
     zeros = np.count_nonzero(cells) * np.count_nonzero(genes.any(axis=0)) - non_zeros
-    return _Totals(cells, genes.take(counts.columns, axis=1), zeros, ones, non_zeros)
+    own = genes.take(counts.columns, axis=1)
+    return _Totals(cells, own, genes.sum(axis=0), zeros, ones, non_zeros)
 
 
 def _warn_of_reads(totals: _Totals) -> None:

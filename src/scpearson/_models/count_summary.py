@@ -19,6 +19,7 @@ _VALUES = np.arange(1, SMALL_COUNTS)
 class CountTotals:
     cell_totals: Array
     gene_totals: Array  # splits × genes
+    column_totals: Array  # of the whole matrix, which in raw may hold more genes
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def summarise_counts(counts: Counts, split: Array) -> CountHistogram:
     return CountHistogram(
         summary["cell totals"],
         summary["gene totals"].take(counts.columns, axis=1),
+        summary["gene totals"].sum(axis=0),
         small,
         detected,
         squares,
