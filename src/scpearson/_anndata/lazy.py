@@ -7,7 +7,6 @@ scanpy's clustering and plots need obs as a DataFrame. So obs is loaded, and var
 
 import os
 from collections.abc import Mapping
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,8 @@ import pandas as pd
 from anndata import AnnData
 from anndata.experimental.backed import Dataset2D
 from scipy import sparse
+
+from .._blocks.stamps import visit
 
 
 def is_dask(value: Any) -> bool:
@@ -53,24 +54,20 @@ def _lazy_elements(value: Any) -> list[Any]:
     return []
 
 
-def _paths_in(elements: list[Any]) -> set[Path]:
-    """Dask has no way to ask which files an array reads. But pickling visits all that it holds."""
-    from cloudpickle import Pickler
-
+def _sources_of(elements: list[Any]) -> set[Path]:
+    """Every path that they might read, also through an open handle."""
     paths = set()
 
-    class Visitor(Pickler):
-        def persistent_id(self, value: Any) -> bool | None:
-            """True skips the contents of `value`."""
-            if isinstance(value, h5py.HLObject):
-                paths.add(Path(value.file.filename))
-            elif isinstance(value, Path) or (isinstance(value, str) and os.path.isabs(value)):
-                paths.add(Path(value))
-            elif not (isinstance(value, np.ndarray | pd.Index) or sparse.issparse(value)):
-                return None
-            return True
+    def skips(value: Any) -> bool:
+        if isinstance(value, h5py.HLObject):
+            paths.add(Path(value.file.filename))
+        elif isinstance(value, Path) or (isinstance(value, str) and os.path.isabs(value)):
+            paths.add(Path(value))
+        else:
+            return isinstance(value, np.ndarray | pd.Index) or sparse.issparse(value)
+        return True
 
-    Visitor(BytesIO()).dump(elements)
+    visit(elements, skips)
     return paths
 
 
@@ -83,7 +80,7 @@ def reads_from(adata: AnnData, target: Path) -> bool:
         if adata.raw is not None:
             parts["raw"] = {"X": adata.raw.X, "var": adata.raw.var, "varm": adata.raw.varm}
     elements = _lazy_elements(parts)
-    paths = _paths_in(elements) if elements else set()
+    paths = _sources_of(elements) if elements else set()
     if adata.isbacked:
         paths.add(Path(adata.filename))
     return any(

@@ -5,7 +5,7 @@ end of a file. All checks run in the calling process, since inodes differ betwee
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -65,20 +65,30 @@ class FileStamp:
             raise _changed(self.path)
 
 
-def _paths_in(value: Any) -> set[Path]:
-    """Pickling visits all that an object refers to, whatever its structure."""
+def visit(value: Any, skips: Callable[[Any], bool]) -> None:
+    """Show `skips` all that `value` refers to, and go into whatever it does not skip.
+
+    Dask has no way to ask which files an array reads. But pickling visits all that it holds.
+    """
     from cloudpickle import Pickler
 
+    class Visitor(Pickler):
+        def persistent_id(self, each: Any) -> bool | None:
+            return skips(each) or None
+
+    Visitor(BytesIO()).dump(value)
+
+
+def _paths_in(graph: Any) -> set[Path]:
     paths = set()
 
-    class Visitor(Pickler):
-        def persistent_id(self, each: Any) -> int | None:
-            if isinstance(each, Path):
-                paths.add(each)
-            return 0 if isinstance(each, np.ndarray | h5py.HLObject) else None  # 0 skips it.
+    def skips(each: Any) -> bool:
+        if isinstance(each, Path):
+            paths.add(each)
+        return isinstance(each, np.ndarray | h5py.HLObject)
 
     with suppress(Exception):  # Whatever cannot be pickled is no reason to refuse the array.
-        Visitor(BytesIO()).dump(value)
+        visit(graph, skips)
     return paths
 
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from .compilation import Array, kernel, scalar_kernel, summing_kernel
+from .elementary import trailing_zeros
 from .sparse import SparseRows, row
 
 SMALL_COUNTS = 16  # Whole numbers below this are tallied one by one.
@@ -123,13 +124,9 @@ def add_column_moments(
                     for bit in range(n_cells):
                         mask |= np.uint64(column[cells[cell + bit]] != 0) << bit
                     while mask:
-                        rest = mask & (mask - np.uint64(1))
-                        # The lowest bit's place is its exponent as a float.
-                        place = cell + np.uint64(
-                            (np.float64(np.int64(mask - rest)).view(np.int64) >> 52) - 1023
-                        )
+                        place = cell + trailing_zeros(mask)
                         by_covariate[0, n_found], found[n_found] = column[cells[place]], place
-                        mask, n_found = rest, n_found + np.uint64(1)
+                        mask, n_found = mask & (mask - np.uint64(1)), n_found + np.uint64(1)
                     cell += n_cells
                 _fill_chebyshev(positions[0], found[:n_found], by_covariate)
                 _fill_chebyshev(positions[1], found[:n_found], by_depth)

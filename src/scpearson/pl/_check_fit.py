@@ -17,6 +17,7 @@ from .._anndata.schema import load_settings, read_entry
 from .._kernels.compilation import Array
 from ..tl._check_fit import MEAN_SQUARE, RECORD, read_by
 from ._style import BLUE, GREY, ORANGE, dots, finish, label_points, legend, new_axes
+from ._words import without_container
 
 _OUTLYING_RATIO, _OUTLYING_SPREADS = 2, 4
 _FEW = 30  # Up to here every sample or group has its name on an axis.
@@ -186,7 +187,7 @@ def check_fit(
     named = [(axes["c"], depth[outlying], cells.iloc[outlying])]
     if source:
         outlying = _outlying(groups)
-        title = f"By {source.replace('obs.', '')}: {len(outlying):,} outlying"
+        title = f"By {without_container(source)}: {len(outlying):,} outlying"
         _by_name(new_axes(axes["g"], "", "Median mean square", title), groups, outlying)
         named += [(axes["g"], outlying, groups.iloc[outlying])] * (len(groups) > _FEW)
     figure.draw_without_rendering()  # Labels are placed in the final layout.
