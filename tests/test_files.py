@@ -3,6 +3,7 @@
 import gc
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from itertools import combinations_with_replacement
 
@@ -200,6 +201,15 @@ def test_gzip_chunks_are_inflated_outside_hdf5(tmp_path, shuffle, dtype, small_b
         matrix = matrices.open_matrix(file.create_dataset("X", data=values, **options), "X")
         np.testing.assert_array_equal(read_all(matrix), values)
     assert 35 * 3 <= len(calls) <= 36 * 3  # Two threads may share one row of chunks.
+
+
+def test_threads_read_one_gzip_dataset_at_once(tmp_path):
+    values = np.arange(200_000)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=values, chunks=(50,), compression="gzip")
+    with h5py.File(tmp_path / "a.h5") as file, ThreadPoolExecutor(4) as pool:
+        for read in pool.map(files.FileArray(file["a"]).__getitem__, [slice(0, len(values))] * 8):
+            np.testing.assert_array_equal(read, values)
 
 
 @pytest.mark.parametrize("userblock_size", [0, 512])
