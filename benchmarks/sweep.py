@@ -59,7 +59,7 @@ def _jobs(adata: AnnData, batch: str | None) -> Iterator[Job]:
     yield "deviance selection", bind(scp.pp.highly_variable_genes, statistic="deviance", out=True)
     yield "check_fit", bind(scp.tl.check_fit, by=batch)
     yield "project", bind(scp.tl.project, reference=adata, out=True)
-    genes = adata.var.nlargest(10, "means").index
+    genes = adata.var_names[np.argsort(np.asarray(adata.var["means"]))[::-1][:10]]
     yield "get.residuals, 10 genes", bind(scp.get.residuals, genes=genes)
     yield "the same, quantile", bind(scp.get.residuals, genes=genes, kind="quantile", rng=0)
     yield "the same, regressed", bind(scp.get.residuals, genes=genes, regress_out="x")

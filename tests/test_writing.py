@@ -113,13 +113,38 @@ def test_a_projection_ends_with_its_coordinates(adata):
     assert adata.uns["projection"]["key"] == "mapped"
 
 
-def test_a_concat_does_not_make_the_users_corrected_counts_ours():
+@pytest.mark.parametrize("name", ["corrected_counts", "pearson_residuals"])
+def test_a_concat_does_not_make_the_users_layer_ours(name):
     parts = [scp.datasets.simulate(n_cells=60, n_genes=40, rng=seed) for seed in range(2)]
     for part in parts:
-        part.layers["corrected_counts"] = part.X * 2
+        part.layers[name] = part.X * 2
         scp.pp.fit_nb(part)
     joined = anndata.concat(parts, index_unique="-")
     scp.pp.fit_nb(joined)
     with pytest.raises(ValueError, match=NOT_OURS):
-        scp.pp.corrected_counts(joined)
-    assert (joined.layers["corrected_counts"] != joined.X * 2).nnz == 0
+        getattr(scp.pp, name)(joined)
+    assert (joined.layers[name] != joined.X * 2).nnz == 0
+
+
+@pytest.mark.parametrize("join", ["inner", "outer"])
+def test_a_layer_that_is_ours_in_only_one_part_is_kept(adata, join):
+    ours, theirs = adata[:100].copy(), adata[100:].copy()
+    scp.pp.fit_nb(ours)
+    scp.pp.pearson_residuals(ours)
+    theirs.layers["pearson_residuals"] = np.ones(theirs.shape, np.float32)
+    scp.pp.fit_nb(joined := anndata.concat([ours, theirs], join=join))
+    with refused(joined, NOT_OURS):
+        scp.pp.pearson_residuals(joined)
+
+
+@pytest.mark.parametrize("origin", ["concat", "format 1"])
+def test_the_users_own_selection_outlives_ours(adata, origin):
+    if origin == "concat":
+        scp.pp.recipe(adata, n_comps=2)
+        adata = anndata.concat([adata[:100], adata[100:]], merge="same")
+    else:
+        adata = anndata.read_h5ad(Path(__file__).parent / "stored" / "format_1_recipe.h5ad")
+    names = ["hvg", "hvg_rank", "deviance"]
+    adata.var[names] = 7
+    scp.pp.recipe(adata, n_comps=2)
+    assert (adata.var[names] == 7).all(axis=None)

@@ -34,6 +34,10 @@ _DEFAULT_SETTINGS = {
 }
 
 
+def id_column(fit_id: str, length: int) -> pd.Categorical:
+    return pd.Categorical.from_codes(np.zeros(length, np.int8), [fit_id])
+
+
 def collapsed(values: Array) -> Any:
     """One number if all splits share it."""
     return float(values[0]) if (values == values[0]).all() else values.copy()
@@ -129,7 +133,7 @@ class ModelRecord:
     def changes(self, adata: AnnData) -> Changes:
         """They replace whatever an earlier fit left, but for what this one reads."""
         ids = {
-            Place(axis, "nb_fit_id"): pd.Categorical.from_codes(np.zeros(n, np.int8), [self.id])
+            Place(axis, "nb_fit_id"): id_column(self.id, n)
             for axis, n in zip(("obs", "var"), adata.shape, strict=True)
         }
         in_use = [self.settings.get(key) for key in ("use", "mean", "entry_dispersion")]

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from .lazy import set_annotations
-from .places import Place, exists, keys, parse, read_record
+from .places import Place, exists, keys, parse, read, read_record
 
 Changes: TypeAlias = dict[Place, Any]  # None removes an entry
 
@@ -29,7 +29,6 @@ _KINDS = {
         "pearson_residuals",
         "layers.* var.*_variance var.*_df var.*_mean",
     ),
-    # No default: without its record, "corrected_counts" may as well be the user's, as from SoupX.
     "corrected": ("target_depth", "", "layers.*"),
     "linear": (
         "orthogonality",
@@ -39,9 +38,9 @@ _KINDS = {
     ),
     "selection": (
         "computed_on",
-        "hvg",
+        "",
         "var.* var.*_rank var.*_means var.*_variances var.*_residual_variances var.*_nbatches "
-        "var.*_intersection var.deviance",
+        "var.*_intersection",
     ),
     "pca": ("regress_out", "X_pca", "obsm.* varm.* var.pca_center var.pca_check"),
     "check": ("by_abundance", "fit_check", "obs.fit_mean_square"),
@@ -62,12 +61,19 @@ def _recognise(adata: AnnData) -> dict[Place, str]:
         names = [key for key, record in records.items() if marker in record]
         names = [key for key in names if {"fit_id", "version"} & set(records[key])]
         found |= {Place("uns", key): f"{kind} {key}" for key in names}
-        for key in [*names, *[default] * (was_fitted and "fit_id" not in model)]:
+        by_default = [default] * (was_fitted and "fit_id" not in model)
+        for key in {*names, *by_default} - {"hvg"}:  # That selection has scanpy's own keys.
             key = default if key == "pca" else key
-            own = (entry.replace("*", key) for entry in ["uns.*", *entries.split()])
-            found |= dict.fromkeys(map(Place.of, own), f"{kind} {key}")
+            own = [Place.of(entry.replace("*", key)) for entry in ["uns.*", *entries.split()]]
+            # Without a record, a layer may as well be the user's, as from scanpy or SoupX.
+            own = [place for place in own if key in names or place.container != "layers"]
+            found |= dict.fromkeys(own, f"{kind} {key}")
         if kind == "linear":
             found |= {Place.of(records[key]["residuals"]): "linear residuals" for key in names}
+    for key in keys(adata, "layers"):
+        ids = Place("obs", f"{key}_fit_id")
+        if exists(adata, ids) and read(adata, ids).notna().all():
+            found |= dict.fromkeys([Place("layers", key), ids], f"residuals {key}")
     if "missing_genes" in records.get("projection", {}):
         found[Place("uns", "projection")] = PROJECTION
     listed = model.get("entries", model.get("pieces", []))  # "pieces" in format 1

@@ -14,7 +14,7 @@ from .._anndata.genes import read_mask
 from .._anndata.guards import public
 from .._anndata.places import Place, read_record
 from .._anndata.reuse import load_fit
-from .._anndata.schema import collapsed
+from .._anndata.schema import collapsed, id_column
 from .._anndata.supplying import refuse_unclear_order, supply
 from .._blocks.passes import choose_lazy
 from .._models.df_resid import variance_of
@@ -86,7 +86,8 @@ def pearson_residuals(
 
     The model is the stored one, or the one given by ``mean``. By default this writes
     ``layers["pearson_residuals"]``; ``pearson_residuals_variance``, ``pearson_residuals_df`` and
-    ``pearson_residuals_mean`` in var; and ``uns["pearson_residuals"]``.
+    ``pearson_residuals_mean`` in var; ``obs["pearson_residuals_fit_id"]``; and
+    ``uns["pearson_residuals"]``.
 
     Parameters
     ----------
@@ -121,9 +122,9 @@ def pearson_residuals(
     reuse_model
         Keep the stored model although cells have been dropped since the fit.
     out
-        ``"layers.k"`` writes there, with ``k_variance``, ``k_df``, ``k_mean`` and ``uns["k"]``.
-        ``"var.k"`` writes those without building a layer. ``True`` returns the result and writes
-        nothing.
+        ``"layers.k"`` writes there, and names the other entries after ``k``. ``"var.k"`` writes
+        ``k_variance``, ``k_df``, ``k_mean`` and ``uns["k"]`` without building a layer. ``True``
+        returns the result and writes nothing.
     n_jobs
         Threads. By default, all the cores that this process may use.
 
@@ -202,6 +203,8 @@ def pearson_residuals(
     changes = {Place("uns", target.key): record, **writing.columns(table, f"{target.key}_")}
     if wants_layer:
         changes[target] = found.layer
+        # A concat keeps obs but drops uns, and the layer must still be known as ours.
+        changes[Place("obs", f"{target.key}_fit_id")] = id_column(record["fit_id"], adata.n_obs)
     else:
         _refuse_stale_layer(adata, target.key, record)
     writing.write(adata, results | {f"residuals {target.key}": changes})
