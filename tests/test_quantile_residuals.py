@@ -50,6 +50,17 @@ def test_far_tails_match_summed_masses(y, mu, phi):
     np.testing.assert_allclose(found, np.sign(mu - y) * special.ndtri_exp(log_tail), rtol=1e-6)
 
 
+@pytest.mark.parametrize("phi", [0, 0.01, 3])
+@pytest.mark.parametrize("mu", [0.2, 30, 400, 990])
+def test_summed_masses_and_tails_both_match_scipy(mu, phi):
+    model, u = distribution(mu, phi), 0.3
+    y = np.arange(model.ppf(1e-9), min(model.isf(1e-9), 3000))
+    below, above = model.cdf(y - 1) + u * model.pmf(y), model.sf(y) + (1 - u) * model.pmf(y)
+    expected = np.where(below < above, special.ndtri(below), -special.ndtri(above))
+    y, *parameters, u = np.broadcast_arrays(y, mu, phi, u)
+    np.testing.assert_allclose(quantile_residuals(y, *parameters, 1.0, u), expected, atol=1e-8)
+
+
 def test_finite_and_ordered_at_the_extremes():
     values = [1e-30, 1e-3, 1, 1e3, 1e9], [0, 1e-300, 1e-12, 1e-3, 1e4], [0, 1, 2, 1e3, 1e6, 1e12]
     mu, phi, y = np.meshgrid(*values, indexing="ij")

@@ -8,12 +8,12 @@ from scipy import special
 
 from .._blocks.parts import Block, as_dense
 from .._kernels.compilation import Array
-from .._kernels.fit_check import log_zero_probabilities
+from .._kernels.probabilities import FAR_TAIL, log_zero_probabilities, randomised_cdf
 from .._kernels.residuals import variance
 from .._models.model import Model, means_of
 
 _POISSON = 1e-10  # the share of the variance beyond Poisson's, below which there is none
-_FAR_TAIL = 1e-200  # Smaller probabilities are taken in logarithms, well before they underflow.
+_UPPER_TAIL = 1e-4  # Closer to 1 than this, a sum from 0 has lost too many digits.
 
 
 def _mix(keys: Array) -> Array:
@@ -82,9 +82,16 @@ def _of_non_zeros(y: Array, mu: Array, phi: Array, log_zero: Array, u: Array) ->
     total, upper = variance(mu, phi, 1), y > mu
     p, q = mu / total, variance(mu, phi, 0) / total
     tail = (1 - u) * _tail(y, mu, p, q, upper) + u * _tail(y + 1, mu, p, q, upper)
-    log_tail, far = np.log(tail.clip(_FAR_TAIL, np.nextafter(1, 0))), tail < _FAR_TAIL
+    log_tail, far = np.log(tail.clip(FAR_TAIL, np.nextafter(1, 0))), tail < FAR_TAIL
     log_tail[far] = _log_far_tail(*(each[far] for each in (y, mu, p, q, log_zero, u)))
     return np.where(upper, -1, 1) * special.ndtri_exp(log_tail)
+
+
+def _from_tails(y: Array, mu: Array, phi: Array, u: Array) -> Array:
+    log_zero, found = log_zero_probabilities(mu, phi, 1.0), y > 0
+    values = special.ndtri_exp(log_zero + np.log(u))
+    values[found] = _of_non_zeros(y[found], mu[found], phi[found], log_zero[found], u[found])
+    return values
 
 
 def quantile_residuals(y: Array, mu: Array, phi: Array, amplification: float, u: Array) -> Array:
@@ -92,9 +99,9 @@ def quantile_residuals(y: Array, mu: Array, phi: Array, amplification: float, u:
     out, observed = np.zeros(y.shape), mu > 0
     y, mu, phi, u = (each[observed].astype(np.float64) for each in (y, mu, phi, u))
     y, mu = np.maximum(np.rint(y / amplification), y >= 1), mu / amplification
-    log_zero, found = log_zero_probabilities(mu, phi, 1.0), y > 0
-    values = special.ndtri_exp(log_zero + np.log(u))
-    values[found] = _of_non_zeros(y[found], mu[found], phi[found], log_zero[found], u[found])
+    below = randomised_cdf(y, mu, phi, u)
+    values, rest = special.ndtri(below), np.flatnonzero(~(below < 1 - _UPPER_TAIL))
+    values[rest] = _from_tails(y[rest], mu[rest], phi[rest], u[rest])
     out[observed] = values
     return out
 

@@ -5,32 +5,16 @@ As in `nonzeros`, every entry first counts as a zero, and the non-zeros then cor
 
 import numpy as np
 
-from .compilation import Array, kernel, scalar_kernel, summing_kernel
-from .elementary import add_to_row, exp, log1p
+from .compilation import Array, kernel, summing_kernel
+from .elementary import add_to_row, exp
 from .nonzeros import StrataParameters, unclipped_residuals
+from .probabilities import log_zero_probability
 from .residuals import BlockParameters, read_settings, standard_deviation, variance
 from .sparse import SparseRows, row
 
 # With r₀ the residual of a zero and V the variance: μ > 0, r₀, r₀² = μ²/V, P(y = 0) and αμ/V.
 N_ZERO_TERMS = 5
 N_CORRECTIONS = 4  # r − r₀, r² − r₀², y > 0 and y
-
-
-@scalar_kernel
-def log_zero_probability(mu: float, phi: float, amplification: float) -> float:
-    """ln P(y = 0): that there is no molecule to amplify."""
-    molecules = mu / amplification
-    excess = phi * molecules
-    return -molecules * log1p(excess) / excess if excess > 0 else -molecules
-
-
-@kernel
-def log_zero_probabilities(mu: Array, phi: Array, amplification: float) -> Array:
-    """For vectors `mu` and `phi`."""
-    out = np.empty(len(mu))
-    for entry in range(len(mu)):
-        out[entry] = log_zero_probability(mu[entry], phi[entry], amplification)
-    return out
 
 
 @summing_kernel
