@@ -2,7 +2,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from support import dense, from_r, layer, real, refused
+from support import dense, from_r, layer, means, real, refused
 
 import scpearson as scp
 from scpearson._models.sctransform.regularisation import regularise
@@ -110,3 +110,15 @@ def test_corrected_counts(adata, small_blocks, method, split_by):
     np.testing.assert_array_equal(dense(adata.layers["corrected_counts"]), value.round().clip(0))
     with refused(adata, "target_depth"):
         scp.pp.corrected_counts(adata, target_depth=0)
+
+
+@pytest.mark.parametrize("depth", [0.1, 1, 30])
+@pytest.mark.parametrize("design", ["~ group", "~ group + age"])
+def test_corrected_zeros_follow_each_cells_own_target(adata, design, depth):
+    scp.pp.fit_nb(adata, method="glm", design=design, phi=0.1, size_factors="size_factor")
+    mu = means(adata) * depth / adata.obs[["size_factor"]].to_numpy()
+    value = mu + layer(adata) * np.sqrt(mu + 0.1 * mu**2)
+    corrected = scp.pp.corrected_counts(adata, target_depth=depth, out=True)
+    np.testing.assert_array_equal(dense(corrected), value.round().clip(0))
+    assert corrected.has_canonical_format
+    assert corrected.data.all()

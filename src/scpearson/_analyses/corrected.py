@@ -7,10 +7,10 @@ import numpy as np
 from scipy import sparse
 
 from .._blocks.counts import Counts
-from .._blocks.parts import Block, as_sparse, to_scipy
+from .._blocks.parts import Block, allocate, to_scipy, trimmed
 from .._blocks.passes import Pass
 from .._blocks.summary import Summary
-from .._kernels.residuals import fill_corrected
+from .._kernels.corrected import fill_corrected
 from .._models.model import Model
 
 
@@ -23,9 +23,9 @@ def default_target(model: Model) -> float:
 
 
 def _correct(model: Model, target: Model, block: Block) -> sparse.csr_matrix:
-    out = np.empty((block.n_rows, model.n_genes), np.float32)
-    fill_corrected(block.parts[0], model.parameters(block), target.parameters(block), out)
-    return sparse.csr_matrix(to_scipy(as_sparse(out)))
+    buffers = allocate(block.n_rows, block.n_rows * model.n_genes, np.float32)
+    fill_corrected(block.parts[0], model.parameters(block), target.parameters(block), *buffers)
+    return sparse.csr_matrix(to_scipy(trimmed(*buffers, model.n_genes)))
 
 
 def _keep(model: Model, target: Model, block: Block, summary: Summary) -> None:

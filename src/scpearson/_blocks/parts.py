@@ -53,21 +53,21 @@ def to_scipy(rows: SparseRows) -> sparse.csr_array:
     return sparse.csr_array(buffers, shape=(len(rows.indptr) - 1, rows.n_columns))
 
 
-def _empty(n_rows: int, n_entries: int, dtype: Any) -> tuple[Array, Array, Array]:
+def allocate(n_rows: int, n_entries: int, dtype: Any) -> tuple[Array, Array, Array]:
     indptr = np.zeros(n_rows + 1, np.int64)
     return indptr, np.empty(n_entries, np.uint32), np.empty(n_entries, dtype)
 
 
-def _trimmed(indptr: Array, indices: Array, data: Array, n_columns: int) -> SparseRows:
+def trimmed(indptr: Array, indices: Array, data: Array, n_columns: int) -> SparseRows:
     return sparse_rows(indptr, indices[: indptr[-1]], data[: indptr[-1]], n_columns)
 
 
 def as_sparse(part: Part) -> SparseRows:
     if isinstance(part, SparseRows):
         return part
-    buffers = _empty(len(part), part.size, part.dtype)  # Pages that stay unused cost nothing.
+    buffers = allocate(len(part), part.size, part.dtype)  # Pages that stay unused cost nothing.
     kernels.compress(frozen(part), *buffers)
-    return _trimmed(*buffers, part.shape[1])
+    return trimmed(*buffers, part.shape[1])
 
 
 def as_dense(part: Part) -> Array:
@@ -110,16 +110,16 @@ def take(part: Any, columns: Array | None, rows: Array | None = None) -> Any:
     new_column[columns] = np.arange(len(columns))
     rows = np.arange(len(part.indptr) - 1) if rows is None else rows
     n_entries = (part.indptr[rows + 1] - part.indptr[rows]).sum()
-    buffers = _empty(len(rows), min(n_entries, len(rows) * len(columns) + 1), part.data.dtype)
+    buffers = allocate(len(rows), min(n_entries, len(rows) * len(columns) + 1), part.data.dtype)
     kernels.take(part, rows, new_column, *buffers)
-    return _trimmed(*buffers, len(columns))
+    return trimmed(*buffers, len(columns))
 
 
 def rows_of_lines(
     starts: Array, stops: Array, indices: Array, data: Array, rows: slice
 ) -> SparseRows:
     """Transpose stretches of compressed lines, whose indices all lie within `rows`."""
-    buffers = _empty(rows.stop - rows.start, (stops - starts).sum(), float_type(data.dtype))
+    buffers = allocate(rows.stop - rows.start, (stops - starts).sum(), float_type(data.dtype))
     kernels.transpose(starts, stops, indices, data, rows.start, SparseRows(*buffers, len(starts)))
     return sparse_rows(*buffers, len(starts))
 

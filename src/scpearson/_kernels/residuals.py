@@ -149,30 +149,3 @@ def fill_residuals(
             _add_moments(out[summed:stop], sums[group[cell]])
             summed = stop
     return n_clipped
-
-
-@scalar_kernel
-def _corrected(y: float, mu: float, target: float, phi: float, settings: ResidualSettings) -> float:
-    spread = np.sqrt(variance(target, phi, settings.amplification))
-    value = target + pearson(y, mu, phi, settings) * spread
-    return np.rint(value) if value > 0 and mu > 0 else 0.0
-
-
-@kernel
-def fill_corrected(
-    counts: SparseRows, model: BlockParameters, target: BlockParameters, out: Array
-) -> None:
-    """The counts, cells × genes, that have the same unclipped residuals under `target`."""
-    for cell in range(len(out)):
-        line, settings = out[cell], read_settings(model.settings[cell])
-        scale, means = model.scale[cell], model.means[model.mean_row[cell]]
-        new_scale, new_means = target.scale[cell], target.means[target.mean_row[cell]]
-        phi = model.phi[model.phi_row[cell]]
-        for gene in range(len(line)):
-            mu, new_mu = scale * means[gene], new_scale * new_means[gene]
-            line[gene] = _corrected(0.0, mu, new_mu, phi[gene], settings)
-        genes, values = row(counts, cell)
-        for entry in range(len(genes)):
-            gene = genes[entry]
-            mu, new_mu = scale * means[gene], new_scale * new_means[gene]
-            line[gene] = _corrected(values[entry], mu, new_mu, phi[gene], settings)
