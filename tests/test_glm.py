@@ -137,9 +137,11 @@ def test_shared_dispersions(dispersion):
         assert abs(sum(scores)) < 1e-5 * np.abs(scores).sum()
 
 
+@pytest.mark.parametrize("memory", [1e9, 1], ids=["nodes kept", "read again"])
 @pytest.mark.parametrize("depth_model", ["offset", "regression"])
-def test_weak_and_steep_effects_of_a_covariate(depth_model):
+def test_weak_and_steep_effects_of_a_covariate(depth_model, memory, monkeypatch):
     """Enough cells for every grid of nodes, and effects that send some gene to each."""
+    monkeypatch.setattr(fitter, "_NODE_BYTES", memory)
     rng, n = np.random.default_rng(0), 8000
     size, x = rng.uniform(1, 2.5, n), rng.gamma(2, 1, n)
     effect = np.array([0, 0.02, -0.06, 0.15, -0.25, 0.4, -0.6, 1, -3])

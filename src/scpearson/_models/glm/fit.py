@@ -58,7 +58,7 @@ def _fit_splits(
     if given is not None:
         raw, phi = np.full(shape, np.nan), np.broadcast_to(given, data.shape)[list(splits)]
     else:
-        fitter.solve(ESTIMATE_JOINTLY, np.zeros(shape))
+        fitter.solve(ESTIMATE_JOINTLY, np.zeros(shape), again=dispersion != "gene")
         raw = phi = np.array([split.solution.phi for split in splits.values()])
         if dispersion == "common":
             phi = _common_phi(fitter, raw, data.is_gene)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._blocks.columns import map_columns
-from ..._blocks.resources import map_threads, progress_bar
+from ..._blocks.resources import map_with_bar
 from ..._kernels.compilation import Array
 from ..._kernels.glm import CONVERGED, ESTIMATE_JOINTLY, Distribution, Solution, fit_genes
 from ..design import Design
@@ -29,6 +30,21 @@ def _rows(solution: Solution, rows: Array) -> Solution:
 def _set_rows(solution: Solution, rows: Array, values: Solution) -> None:
     for field, own in zip(solution, values, strict=True):
         field[rows] = own
+
+
+class _ColumnFit(NamedTuple):
+    genes: Array
+    solution: Solution
+    grid: Array
+    at_nodes: Array | None  # genes × the coarsest nodes, if a later fit will want them
+
+
+class _Batch(NamedTuple):
+    """Genes of one split. Their counts at the coarsest nodes are here, or else were collected."""
+
+    split: int
+    genes: Array
+    at_nodes: Array | None
 
 
 class SplitFit:
@@ -71,19 +87,20 @@ class SplitFit:
         return needed
 
     def solve_columns(
-        self, counts: Array, rows: Array, genes: Array, task: int
-    ) -> tuple[Array, Solution, Array]:
+        self, counts: Array, rows: Array, genes: Array, task: int, *, keep: bool
+    ) -> _ColumnFit:
         """Fit `genes`, whose counts are those `rows` of dense genes × all cells.
 
         This may run in another process, so it returns its results for `record`.
         """
-        solution, grid = _rows(self.solution, genes), self.grid[genes]
+        solution, grid, at_nodes = _rows(self.solution, genes), self.grid[genes], None
         for index in range(len(self.nodes) + 1):
             if len(own := np.flatnonzero(grid == index)):
                 fit, weighed = _rows(solution, own), self._grid(index).weigh(counts, rows[own])
                 grid[own] = self.solve(index, weighed, genes[own], task, fit)
                 _set_rows(solution, own, fit)
-        return genes, solution, grid
+                at_nodes = weighed if keep and index == 0 else at_nodes
+        return _ColumnFit(genes, solution, grid, at_nodes)
 
     def record(self, genes: Array, solution: Solution, grid: Array) -> None:
         _set_rows(self.solution, genes, solution)
@@ -91,11 +108,17 @@ class SplitFit:
 
 
 def _solve_columns(
-    splits: list[SplitFit], wanted: Array, columns: Array, task: int, run: Array, counts: Array
-) -> list[tuple[Array, Solution, Array]]:
+    splits: list[SplitFit],
+    wanted: Array,
+    columns: Array,
+    task: int,
+    keep: bool,
+    run: Array,
+    counts: Array,
+) -> list[_ColumnFit]:
     genes = columns[run]
     return [
-        split.solve_columns(counts, np.flatnonzero(own), genes[own], task)
+        split.solve_columns(counts, np.flatnonzero(own), genes[own], task, keep=keep)
         for split, own in zip(splits, wanted[:, genes], strict=True)
     ]
 
@@ -111,7 +134,7 @@ class GLMFitter:
         *,
         collected: bool,
     ) -> None:
-        self._data, self._collected = data, collected
+        self._data = data
         every_gene = np.arange(data.shape[1])
         requests = {
             index: Request(data.cells[index], every_gene, nodes[index] if collected else None)
@@ -128,47 +151,54 @@ class GLMFitter:
             )
             for index, solver in solvers.items()
         }
+        # Once the counts at the coarsest nodes are at hand, only steep genes are read by column.
+        self._batches = [
+            _Batch(index, split.genes[start : start + _GENES_PER_TASK], None)
+            for index, split in (self.splits.items() if collected else ())
+            for start in range(0, len(split.genes), _GENES_PER_TASK)
+        ]
 
-    def solve(self, task: int, phi: Array) -> None:
-        """Fit at `phi`, our splits × genes, and then do `task`."""
+    def solve(self, task: int, phi: Array, *, again: bool = False) -> None:
+        """Fit at `phi`, our splits × genes, and then do `task`. `again`: more fits will follow."""
         for split, own in zip(self.splits.values(), phi, strict=True):
             split.solution.phi[:] = own
-        if self._collected:
-            self._solve_collected(task)
-        splits, counts = list(self.splits.values()), self._data.counts
-        wanted = np.zeros(phi.shape, bool)
+        counts = self._data.counts
+        map_with_bar("Fitting", partial(self._solve_batch, task), self._batches, counts.n_threads)
+        splits, wanted = list(self.splits.values()), np.zeros(phi.shape, bool)
         for split, own in zip(splits, wanted, strict=True):
-            own[split.genes] = split.grid[split.genes] > 0 if self._collected else True
+            own[split.genes] = split.grid[split.genes] > 0 if self._batches else True
         columns = np.flatnonzero(wanted.any(axis=0))
         if not len(columns):
             return
+        keep = again and not self._batches and self._has_room_for_nodes()
         n_stored = self._data.summary.detected[:, columns].sum(axis=0)
         for results in map_columns(
             "Fitting",
-            partial(_solve_columns, splits, wanted, columns, task),
+            partial(_solve_columns, splits, wanted, columns, task, keep),
             [(counts.matrix, counts.columns[columns])],
             counts.n_threads,
             n_stored if counts.matrix.is_sparse else None,
             sum(3 * len(split.nodes) + 1 for split in splits),  # A turn on nodes is short.
         ):
-            for split, result in zip(splits, results, strict=True):
-                split.record(*result)
+            for index, (genes, solution, grid, at_nodes) in zip(self.splits, results, strict=True):
+                self.splits[index].record(genes, solution, grid)
+                if at_nodes is not None:
+                    self._batches.append(_Batch(index, genes, at_nodes))
 
-    def _solve_collected(self, task: int) -> None:
-        def solve(item: tuple[int, Array]) -> None:
-            index, genes = item
-            split, counts = self.splits[index], self._statistics[index].at_nodes(genes)
-            fit = _rows(split.solution, genes)
+    def _has_room_for_nodes(self) -> bool:
+        size = sum(
+            8 * len(split.genes) * len(split.nodes[0].points.n_cells) if split.nodes else np.inf
+            for split in self.splits.values()
+        )
+        return bool(size <= 2 * _NODE_BYTES)  # Collecting needs that on two threads too.
+
+    def _solve_batch(self, task: int, batch: _Batch) -> None:
+        split = self.splits[batch.split]
+        own = split.grid[batch.genes] == 0
+        if len(genes := batch.genes[own]):
+            collected, fit = self._statistics[batch.split], _rows(split.solution, genes)
+            counts = collected.at_nodes(genes) if batch.at_nodes is None else batch.at_nodes[own]
             split.record(genes, fit, split.solve(0, counts, genes, task, fit))
-            bar.update()
-
-        items = []
-        for index, split in self.splits.items():
-            genes = split.genes[split.grid[split.genes] == 0]
-            starts = range(0, len(genes), _GENES_PER_TASK)
-            items += [(index, genes[start : start + _GENES_PER_TASK]) for start in starts]
-        with progress_bar("Fitting", len(items), "blocks") as bar:
-            map_threads(solve, items, self._data.counts.n_threads)
 
 
 def fitters(data: FitData, design: Design, *, sloped: bool) -> Iterator[partial[GLMFitter]]:
