@@ -29,8 +29,11 @@ _backed = partial(anndata.read_h5ad, backed="r")
 _from_raw = partial(scp.pp.recipe, use="raw")
 
 
-def _filtered(*paths: Path) -> AnnData:
-    adata = anndata.concat([read_lazy(path) for path in paths], index_unique="-")
+def _filtered(*paths: Path, lazy_obs: bool = False) -> AnnData:
+    parts = [read_lazy(path) for path in paths]
+    for part in [] if lazy_obs else parts:
+        part.obs = part.obs.to_memory()
+    adata = anndata.concat(parts, index_unique="-")
     return adata[np.random.default_rng(0).random(adata.n_obs) < 0.8].copy()
 
 
@@ -107,6 +110,8 @@ def atlas() -> Rows:
     yield _beside_memory("backed, CSC", ATLAS, _backed, "csc")
     yield _beside_memory("`read_lazy`, zarr", ATLAS, read_lazy, "zarr")
     yield _beside_memory("`read_lazy`, five files, filtered", ATLAS, _filtered, "five files")
+    lazy_obs = partial(_filtered, lazy_obs=True)
+    yield _beside_memory("the same, with `obs` left lazy", ATLAS, lazy_obs, "five files")
 
 
 def million() -> Rows:
