@@ -26,6 +26,7 @@ _CGROUP_FILES = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_TRIFLING_BYTES = 2**20  # Asking the system takes longer than a job this small.
 
 
 def count_threads(n_jobs: int | None) -> int:
@@ -92,7 +93,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def require_memory(size: float, what: str, advice: str) -> None:
     """Refuse a job before it allocates more than there is."""
-    if size > (available := available_memory()):
+    if size > _TRIFLING_BYTES and size > (available := available_memory()):
         raise MemoryError(
             f"{what} needs {size / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is "
             f"available. {advice}"

@@ -112,11 +112,12 @@ def label_points(ax: Axes, x: Any, y: Any, names: Iterable[Any]) -> None:
     points = np.column_stack([x, y]).astype(float)
     ax.scatter(x, y, s=14, facecolors="none", edgecolors="black", linewidths=0.5)
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # The labels' lines must not move the limits.
-    obstacles = np.vstack([points, _occupied(ax)])
     guides = _guide_lines(ax)
     # A label far below its point would draw its line through all the other points.
     lowest = (ax.transScale + ax.transLimits).transform(points)[:, 1].min() - 0.12
     bottom = (ax.transScale + ax.transLimits).inverted().transform([0, max(lowest, 0)])[1]
+    others = _occupied(ax)
+    obstacles = np.vstack([points, others[others[:, 1] >= bottom]])
     untyped: Any = textalloc.allocate  # Its annotations refuse its own defaults.
     allocate = partial(
         untyped,
