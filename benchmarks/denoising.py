@@ -17,11 +17,15 @@ _METHODS = {
     "denoise=False": {"denoise": False},
     "recommended": {},
 }
+_RARE_SIZES = 5, 10, 20
 Results = Iterator[tuple[str, dict[str, float]]]
 
 
 def _embed(adata: AnnData, **keywords: object) -> dict[str, np.ndarray]:
-    return {name: recipe_scores(adata, **method, **keywords) for name, method in _METHODS.items()}
+    scores = {name: recipe_scores(adata, **method, **keywords) for name, method in _METHODS.items()}
+    scp.pp.recipe(adata := bare(adata), **keywords)
+    scp.pp.pca(adata, clip=20)
+    return scores | {"clip=20": adata.obsm["X_pca"]}
 
 
 def _mean(results: list[dict[str, float]]) -> dict[str, float]:
@@ -74,8 +78,13 @@ def _cohesion(adata: AnnData, n_rare: int, is_rare: np.ndarray) -> dict[str, flo
     return {k: is_rare[neighbours(z, n_rare - 1)[is_rare]].mean() for k, z in _embed(adata).items()}
 
 
+def _cut_down(adata: AnnData, label: str) -> dict[str, float]:
+    is_type = (adata.obs["label"] == label).to_numpy()
+    kept = {n_rare: ~is_type | (np.cumsum(is_type) <= n_rare) for n_rare in _RARE_SIZES}
+    return _mean([_cohesion(adata[k].copy(), n_rare, is_type[k]) for n_rare, k in kept.items()])
+
+
 def _rare_types() -> Results:
-    sizes = 5, 10, 20
     for n_cells in (300, 3000):
         counts = np.random.default_rng(0).poisson(0.3, (n_cells, 4000))
         counts[:, :10] = 0
@@ -83,7 +92,7 @@ def _rare_types() -> Results:
         adata = AnnData(sparse.csr_matrix(counts, dtype=np.float32))
         yield f"5 of {n_cells:,} cells, 10 markers", _cohesion(adata, 5, np.arange(n_cells) < 5)
     for strength, log_fold_change in (("strong", 2), ("weak", 1)):
-        for n_rare in sizes:
+        for n_rare in _RARE_SIZES:
             results = []
             for seed in range(3):
                 adata = scp.datasets.simulate(
@@ -103,11 +112,12 @@ def _rare_types() -> Results:
         ("bladder_microwell", "6"),
         ("merfish_poa", "Astrocyte"),
     ):
+        yield f"{name}, {label} cut to 5, 10 and 20", _cut_down(draw(name, N_CELLS), label)
+    for name in ("pbmc3k", "pbmc4k_10x", "kang_ifnb", "bladder_microwell", "mop_10x"):
         adata = draw(name, N_CELLS)
-        is_type = (adata.obs["label"] == label).to_numpy()
-        kept = {n_rare: ~is_type | (np.cumsum(is_type) <= n_rare) for n_rare in sizes}
-        results = [_cohesion(adata[k].copy(), n_rare, is_type[k]) for n_rare, k in kept.items()]
-        yield f"{name}, {label} cut to 5, 10 and 20", _mean(results)
+        sizes = adata.obs["label"].value_counts()
+        results = [_cut_down(adata, label) for label in sizes[sizes >= 20].index[-4:]]
+        yield f"{name}, its four smallest types cut so", _mean(results)
 
 
 def _trajectories() -> Results:

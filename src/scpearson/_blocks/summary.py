@@ -79,10 +79,21 @@ class Summary:
         """The first row and the value of each piece, in order."""
         return sorted(self._pieces[key].items())
 
+    def _joined(self, pieces: dict[int, Array]) -> Array:
+        """Each piece is freed once it is copied, so that a layer is never held twice."""
+        first = min(pieces)
+        if len(pieces) > 1:
+            shape = sum(map(len, pieces.values())), *pieces[first].shape[1:]
+            whole = np.empty(shape, pieces[first].dtype)
+            for start in list(pieces):
+                piece = pieces.pop(start)
+                whole[start - first :][: len(piece)] = piece
+            pieces[first] = whole
+        return pieces[first]
+
     def __getitem__(self, key: Hashable) -> Array:
         if key in self._pieces:
-            arrays = [piece for _, piece in self.pieces(key)]
-            return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+            return self._joined(self._pieces[key])
         return self._sums[key] if key in self._sums else self._peaks[key]
 
     def absorb(self, other: "Summary", *, reuse: bool) -> Self:

@@ -18,8 +18,8 @@ class TooFewGenesError(ValueError):
         super().__init__(
             f"SCTransform smooths over genes, and found too few to learn from{where}: it needs "
             f"{_LEAST_GENES} overdispersed genes of different abundance, each seen in 5 cells. "
-            'With few cells or genes, use method="analytic" or "glm" (in `recipe`, the default '
-            "flavor)."
+            'Merge or drop tiny batches, or use method="analytic" or "glm" (in `recipe`, the '
+            "default flavor)."
         )
 
 
