@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 import psutil
 import pytest
+import sparse as pydata
 from anndata.experimental import read_lazy
 from scipy import sparse
 from support import assert_residuals, dense, example, save
@@ -323,7 +324,7 @@ def test_long_double_csc(adata):
 
 @pytest.mark.parametrize("chunks", [(100, -1), (100, 50)])
 def test_pydata_chunks(adata, chunks):
-    pydata, expected = pytest.importorskip("sparse"), dense(adata.X)
+    expected = dense(adata.X)
     array = dask.array.from_array(expected, chunks).map_blocks(pydata.COO)
     np.testing.assert_array_equal(read_all(matrices.open_matrix(array, "X")), expected)
     np.testing.assert_array_equal(read_all(matrices.open_matrix(array, "X").cached()), expected)

@@ -16,7 +16,7 @@ from .._anndata.places import exists, read, read_record
 from .._anndata.schema import load_settings, read_entry
 from .._kernels.compilation import Array
 from ..tl._check_fit import MEAN_SQUARE, RECORD, read_by
-from ._style import BLUE, GREY, ORANGE, dots, finish, label_points, legend, new_axes
+from ._style import BLUE, GREY, ORANGE, dots, finish, label_points, legend, name_ticks, new_axes
 from ._words import without_container
 
 _OUTLYING_RATIO, _OUTLYING_SPREADS = 2, 4
@@ -111,10 +111,8 @@ def _by_name(ax: Axes, values: pd.Series, outlying: Array) -> None:
     ax.scatter(x, values, s=30 if len(x) <= _FEW else 8, c=colors, linewidths=0)
     _reference(ax, 1, (0.5, 2))
     _plain_log(ax, "y")
-    names = [str(name) for name in values.index] if len(x) <= _FEW else []
-    style: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    name_ticks(ax, values.index if len(x) <= _FEW else [])
     ax.set_xlim(-0.5, max(len(x), 1) - 0.5)
-    ax.set_xticks(x[: len(names)], names, fontsize=8, parse_math=False, **style)
 
 
 def _by_depth(ax: Axes, values: pd.Series, depth: Array, outlying: Array, bins: Any) -> None:
