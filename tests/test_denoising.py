@@ -88,6 +88,18 @@ def test_a_type_stays_in_place_at_a_quarter_of_its_depth(depth):
     assert np.linalg.norm(quarter - full) <= 0.15 * np.linalg.norm(full)
 
 
+def test_types_of_unequal_depth_stay_in_place_too():
+    """Their residuals have a mean far from 0, and that mean falls with depth as well."""
+    adata = simulate(1500, 1000, n_groups=2, depth=8000, marker_fraction=0.1, rng=0)
+    is_deep = (adata.obs["group"] == "group_0").to_numpy()
+    thinned = is_deep & (np.arange(adata.n_obs) % 4 == 0)
+    shares = np.select([thinned, is_deep], [0.25, 1], 0.1)[:, None]
+    counts = np.random.default_rng(0).binomial(adata.X.toarray().astype(np.int64), shares)
+    points = scores(from_counts(counts))
+    full, quarter = points[is_deep & ~thinned].mean(axis=0), points[thinned].mean(axis=0)
+    assert np.linalg.norm(quarter - full) <= 0.15 * np.linalg.norm(full - points.mean(axis=0))
+
+
 def test_extra_components_cost_next_to_nothing():
     adata = simulate(800, 2000, n_groups=6, marker_fraction=0.02, depth=1000, rng=0)
     few, many = (purity(scores(adata, n_comps=n_comps), adata) for n_comps in (20, 100))

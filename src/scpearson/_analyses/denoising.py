@@ -90,10 +90,12 @@ def _signal_share(variance: Array, noise_variance: float, aspect: float) -> Arra
 
 
 class Denoiser(NamedTuple):
-    """Turns exact scores z into denoised, depth-free ones, each cell on its own.
+    """Turns exact scores into denoised, depth-free ones, each cell on its own.
 
-    A component has variance λ, of which a share w is signal. Signal grows with a cell's relative
-    depth d and noise does not, so z² is expected to be λv, with v = dw + 1 − w. The score is
+    Signal shrinks towards a residual of 0 as depth falls, so z is taken from there: it is the
+    exact score plus the `mean` that centring took off. A component has variance λ, of which a
+    share w is signal. Signal grows with a cell's relative depth d and noise does not, so z² is
+    expected to be λv, with v = dw + 1 − w. The score is
 
         z √(w / v) · √((4d + Σ wv) / (4d + Σ wz² / λ)).
 
@@ -102,6 +104,7 @@ class Denoiser(NamedTuple):
     mean scatter more, and would otherwise be far from each other too.
     """
 
+    mean: Array
     variance: Array
     signal_share: Array
     mean_size_factor: float
@@ -110,6 +113,7 @@ class Denoiser(NamedTuple):
     @classmethod
     def estimate(
         cls,
+        mean: Array,
         variance: Array,
         total_variance: float,
         df_resid: int,
@@ -123,6 +127,7 @@ class Denoiser(NamedTuple):
         df_resid = max(df_resid, 1)
         noise_variance = max(_noise_variance(variance, total_variance, df_resid, n_genes), 0)
         return cls(
+            mean,
             variance,
             _signal_share(variance, noise_variance, n_genes / df_resid),
             float(size_factors[size_factors > 0].mean(dtype=np.float64)),
@@ -131,9 +136,10 @@ class Denoiser(NamedTuple):
 
     def apply(self, scores: Array, size_factors: Array) -> Array:
         """Denoise the float32 scores of any cells in place. Empty cells lie at the origin."""
+        mean = self.mean.astype(np.float32)
         for start in range(0, len(scores), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            scores[rows] = self._denoised(scores[rows], size_factors[rows])
+            scores[rows] = self._denoised(scores[rows] + mean, size_factors[rows])
         return scores
 
     def _denoised(self, scores: Array, size_factors: Array) -> Array:

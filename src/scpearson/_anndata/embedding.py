@@ -111,8 +111,10 @@ def _denoiser(found: Components, model: Model, mean_counts: Array) -> Denoiser:
     phi = np.average(np.nan_to_num(model.phi), axis=0, weights=model.cells_per_split)
     exponent = depth_exponent(mean_counts / model.amplification, phi)
     total = found.gene_variances.sum()
+    # After a regression the mean is 0 at every value of the covariates, and must stay so.
+    mean = found.coefficients[0] @ found.loadings * (len(found.coefficients) == 1)
     return Denoiser.estimate(
-        found.variance, total, found.df, model.n_genes, model.size_factors, exponent
+        mean, found.variance, total, found.df, model.n_genes, model.size_factors, exponent
     )
 
 
