@@ -126,15 +126,75 @@ def test_a_concat_does_not_make_the_users_layer_ours(name):
     assert (joined.layers[name] != joined.X * 2).nnz == 0
 
 
-@pytest.mark.parametrize("join", ["inner", "outer"])
-def test_a_layer_that_is_ours_in_only_one_part_is_kept(adata, join):
+CONCATS = [
+    {"join": join, "merge": merge, "uns_merge": uns_merge}
+    for join in ("inner", "outer")
+    for merge, uns_merge in ((None, None), ("first", None), ("first", "first"), ("same", "same"))
+]
+
+
+@pytest.mark.parametrize("options", CONCATS, ids=str)
+def test_entries_that_only_look_like_a_models_outlive_a_concat(adata, options):
+    adata.obs["nb_batch"], adata.obs["nb_split"], adata.var["nb_slope"] = 3, "train", 7.0
+    adata.obsm["nb_design"] = np.ones((adata.n_obs, 2))
+    parts = [adata[:100].copy(), adata[100:].copy()]
+    for part in parts:
+        scp.pp.fit_nb(part)
+    scp.pp.fit_nb(joined := anndata.concat(parts, **options))
+    assert joined.obs[["nb_batch", "nb_split"]].drop_duplicates().values.tolist() == [[3, "train"]]
+    assert (joined.obsm["nb_design"] == 1).all()
+    assert ("nb_slope" in joined.var) == bool(options["merge"])
+    with refused(joined, NOT_OURS):
+        scp.pp.fit_nb(joined, split_by="batch")
+
+
+@pytest.mark.parametrize("options", CONCATS, ids=str)
+@pytest.mark.parametrize("both", [True, False])
+def test_any_model_is_fitted_again_after_a_concat(adata, options, both):
+    parts = [adata[:100].copy(), adata[100:].copy()]
+    keywords = {"method": "glm", "design": "~ group", "split_by": "batch"} if both else {}
+    for part in parts[: 1 + both]:
+        scp.pp.fit_nb(part, **keywords)
+    scp.pp.fit_nb(joined := anndata.concat(parts, **options), **keywords)
+    assert joined.uns["nb"]["n_obs"] == adata.n_obs
+    scp.pp.fit_nb(joined)
+    assert not {"nb_split", "nb_design", "nb_entries"} & {*joined.obs, *joined.obsm}
+
+
+@pytest.mark.parametrize("options", CONCATS, ids=str)
+@pytest.mark.parametrize("cells", [slice(None), slice(90, 110)], ids=["all", "a few"])
+def test_a_layer_that_is_ours_in_only_one_part_is_kept(adata, options, cells):
     ours, theirs = adata[:100].copy(), adata[100:].copy()
     scp.pp.fit_nb(ours)
     scp.pp.pearson_residuals(ours)
     theirs.layers["pearson_residuals"] = np.ones(theirs.shape, np.float32)
-    scp.pp.fit_nb(joined := anndata.concat([ours, theirs], join=join))
+    scp.pp.fit_nb(joined := anndata.concat([ours, theirs], **options)[cells].copy())
     with refused(joined, NOT_OURS):
         scp.pp.pearson_residuals(joined)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("pearson_residuals_variance", scp.pp.pearson_residuals),
+        ("pca_center", scp.pp.pca),
+        ("lm_variance", scp.tl.residual_variance),
+    ],
+)
+def test_a_users_column_under_a_default_name_outlives_a_concat(adata, name, function):
+    adata.var[name] = 7.0
+    scp.pp.fit_nb(adata)
+    scp.pp.fit_nb(joined := anndata.concat([adata[:100], adata[100:]], merge="same"))
+    with refused(joined, NOT_OURS):
+        function(joined)
+
+
+def test_a_column_that_is_ours_in_only_one_part_is_kept(adata):
+    ours, theirs = adata[:100].copy(), adata[100:].copy()
+    scp.pp.fit_nb(ours)
+    theirs.obs["nb_total"] = 7.0
+    with refused(joined := anndata.concat([ours, theirs], join="outer"), NOT_OURS):
+        scp.pp.fit_nb(joined)
 
 
 @pytest.mark.parametrize("origin", ["concat", "format 1"])

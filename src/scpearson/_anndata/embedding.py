@@ -18,10 +18,11 @@ from .._models.messages import warn
 from .._models.model import Model, Status
 from .designs import DesignSpec
 from .flavors import Steps
+from .ownership import PCA, PROJECTION
 from .places import Place, exists, in_memory, keys, read, read_record
 from .reuse import LoadedModel
 from .schema import GENE_EXPRESSION_TOTAL, SELECTED_GENES, checksum, collapsed
-from .writing import PCA, PROJECTION, Changes, without_earlier
+from .writing import Changes, without_earlier
 
 DEFAULT_KEYS = {"X_pca": "PCs", "pca": "pca"}  # of obsm and varm, in scanpy 1 and 2
 

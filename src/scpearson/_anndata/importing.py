@@ -11,7 +11,8 @@ from .._models.model import Status
 from .arguments import read_labels
 from .entries import open_counts
 from .fitting import FitSettings, describe_fit, prepare_fit
-from .writing import MODEL, write
+from .ownership import MODEL
+from .writing import write
 
 
 def store_regression(

@@ -115,12 +115,9 @@ def read(adata: AnnData, place: Place) -> Any:
             f"{place.key!r} is not in `adata.{place.container}`. {suggest(place.key, known)}"
         )
     if place.container in ("obs", "var"):
-        column = getattr(adata, place.container)[place.key]
-        return (
-            column
-            if isinstance(column, pd.Series)
-            else annotations(adata, place.container)[place.key]
-        )
+        frame = getattr(adata, place.container)
+        frame = frame if isinstance(frame, pd.DataFrame) else frame[[place.key]].to_memory()
+        return frame[place.key]
     return getattr(adata, place.container)[place.key]
 
 

@@ -16,6 +16,7 @@ from .._models.design import Design
 from .._models.model import Model, Status
 from .._models.regression import Regression
 from .._version import __version__
+from .ownership import MODEL, constant_column, further_entries
 from .places import Place, exists, in_memory, keys, read, read_record
 from .writing import Changes, without_earlier
 
@@ -32,10 +33,6 @@ _DEFAULT_SETTINGS = {
     "dispersion": "given",
     "allow_fractional": False,
 }
-
-
-def id_column(fit_id: str, length: int) -> pd.Categorical:
-    return pd.Categorical.from_codes(np.zeros(length, np.int8), [fit_id])
 
 
 def collapsed(values: Array) -> Any:
@@ -133,12 +130,13 @@ class ModelRecord:
     def changes(self, adata: AnnData) -> Changes:
         """They replace whatever an earlier fit left, but for what this one reads."""
         ids = {
-            Place(axis, "nb_fit_id"): id_column(self.id, n)
+            Place(axis, "nb_fit_id"): constant_column(self.id, n)
             for axis, n in zip(("obs", "var"), adata.shape, strict=True)
         }
         in_use = [self.settings.get(key) for key in ("use", "mean", "entry_dispersion")]
-        earlier = {p: None for p in without_earlier(adata, "model") if str(p) not in in_use}
+        earlier = {p: None for p in without_earlier(adata, MODEL) if str(p) not in in_use}
         own = ids | self.entries | self._arrays | self.inputs
+        own |= further_entries(own, adata.n_obs)
         return earlier | own | {Place("uns", "nb"): self.record}
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from anndata import AnnData
 
 from .._analyses.residuals import means_layer
-from .._anndata import arguments, writing
+from .._anndata import arguments, ownership, writing
 from .._anndata.calls import spell_call
 from .._anndata.entries import open_counts
 from .._anndata.fitting import fit, read_fit_settings
@@ -113,7 +113,7 @@ def fit_nb(
             arguments.require_room_for_layer(adata.shape, np.float32, advice)
 
     fitted, record = fit(adata, counts, settings)
-    results = {writing.MODEL: record.changes(adata)}
+    results = {ownership.MODEL: record.changes(adata)}
     if means_out is not None:
         results["means"] = {target: means_layer(fitted.model, counts.n_threads, lazy=lazy)}
     writing.write(adata, results)

@@ -6,7 +6,7 @@ import pandas as pd
 from anndata import AnnData
 
 from .._analyses import residuals
-from .._anndata import arguments, writing
+from .._anndata import arguments, ownership, writing
 from .._anndata.designs import read_regressors
 from .._anndata.embedding import nuisance_design
 from .._anndata.entries import open_counts
@@ -14,7 +14,7 @@ from .._anndata.genes import read_mask
 from .._anndata.guards import public
 from .._anndata.places import Place, read_record
 from .._anndata.reuse import load_fit
-from .._anndata.schema import collapsed, id_column
+from .._anndata.schema import collapsed
 from .._anndata.supplying import refuse_unclear_order, supply
 from .._blocks.passes import choose_lazy
 from .._models.df_resid import variance_of
@@ -150,7 +150,7 @@ def pearson_residuals(
         refuse_unclear_order(adata, mask, mean=mean, phi=phi, theta=theta)
         counts = open_counts(adata, "X" if use is None else use, allow_fractional, n_jobs)
         fitted, supplied = supply(adata, counts, genes, mean=mean, clip=clip, **given)
-        results = {} if out else {writing.MODEL: supplied.changes(adata)}
+        results = {} if out else {ownership.MODEL: supplied.changes(adata)}
     else:
         _refuse_without_mean(**given, allow_fractional=allow_fractional or None)
         fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
@@ -204,7 +204,8 @@ def pearson_residuals(
     if wants_layer:
         changes[target] = found.layer
         # A concat keeps obs but drops uns, and the layer must still be known as ours.
-        changes[Place("obs", f"{target.key}_fit_id")] = id_column(record["fit_id"], adata.n_obs)
+        ids = ownership.constant_column(record["fit_id"], adata.n_obs)
+        changes[Place("obs", f"{target.key}_fit_id")] = ids
     else:
         _refuse_stale_layer(adata, target.key, record)
     writing.write(adata, results | {f"residuals {target.key}": changes})

@@ -2,7 +2,7 @@ from typing import Any, Literal
 
 from anndata import AnnData
 
-from .._anndata import arguments, writing
+from .._anndata import arguments, ownership, writing
 from .._anndata.calls import spell_call
 from .._anndata.embedding import default_key, embed
 from .._anndata.entries import open_counts
@@ -123,7 +123,7 @@ def recipe(
         fitted, selection.genes, steps, "highly_variable", selection.table["means"].to_numpy()
     )
 
-    results = {writing.MODEL: steps.stored_with(record).changes(adata)}
+    results = {ownership.MODEL: steps.stored_with(record).changes(adata)}
     writing.write(
         adata, results | selection.results(adata) | embedding.results(adata, default_key())
     )

@@ -7,7 +7,7 @@ from anndata import AnnData
 
 from .._analyses.denoising import Denoiser
 from .._analyses.pca import score_cells
-from .._anndata import arguments, schema, writing
+from .._anndata import arguments, ownership, schema, writing
 from .._anndata.embedding import DEFAULT_KEYS, default_key, load_pca, spellings
 from .._anndata.entries import column_names, open_counts
 from .._anndata.fitting import depth_features
@@ -206,10 +206,12 @@ def project(
     owner = f"pca {key}"
     changes: writing.Changes = {Place("obsm", key): scores}
     if key in DEFAULT_KEYS:
-        owner, changes = writing.PCA, {Place("obsm", k): scores for k in spellings(query, key)}
+        owner, changes = ownership.PCA, {Place("obsm", k): scores for k in spellings(query, key)}
     if query is not reference:  # The query's own loadings no longer apply.
         stale = [Place("uns", "pca"), *(Place("varm", name) for name in DEFAULT_KEYS.values())]
         earlier = writing.without_earlier(query, owner)
-        changes = earlier | dict.fromkeys(stale * (owner == writing.PCA)) | changes
-    writing.write(query, {owner: changes, writing.PROJECTION: {Place("uns", "projection"): record}})
+        changes = earlier | dict.fromkeys(stale * (owner == ownership.PCA)) | changes
+    writing.write(
+        query, {owner: changes, ownership.PROJECTION: {Place("uns", "projection"): record}}
+    )
     return None
