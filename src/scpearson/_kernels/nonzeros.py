@@ -155,7 +155,9 @@ def add_zero_sums(
     gene. If there are `slopes`, then `depths`, `nodes` and `rates` are logarithms.
     """
     settings = read_settings(split_settings)
-    low, high = depths.min(), depths.max()
+    low = high = depths[0]
+    for depth in depths:  # An array's own min and max take long to compile.
+        low, high = depth if depth < low else low, depth if depth > high else high
     ones, work = np.ones(len(depths)), np.empty(max(len(depths), len(nodes)))
     n_clipped = 0.0
     for gene in range(len(rates)):
