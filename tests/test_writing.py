@@ -81,6 +81,24 @@ def test_our_own_entries_are_replaced(adata, tmp_path, suffix):
     assert subset.uns["pearson_residuals"]["n_obs"] == subset.n_obs
 
 
+def test_our_entries_are_replaced_after_obs_was_tidied(adata):
+    columns = list(adata.obs)
+    everything(adata)
+    adata.obs, adata.layers["pearson_residuals"][:] = adata.obs[columns].copy(), 0
+    everything(adata)
+    assert adata.layers["pearson_residuals"].any()
+
+
+def test_residuals_are_replaced_after_a_concat_of_unlike_parts(adata):
+    parts = [adata[:100].copy(), adata[100:].copy()]
+    for part, step in zip(parts, (scp.pp.fit_nb, scp.pp.recipe), strict=True):
+        step(part)
+        scp.pp.pearson_residuals(part)
+    scp.pp.fit_nb(joined := anndata.concat(parts, uns_merge="same"))
+    scp.pp.pearson_residuals(joined)
+    assert joined.uns["pearson_residuals"]["n_obs"] == adata.n_obs - 1
+
+
 @pytest.mark.parametrize("merge", [None, "first", "same"])
 def test_default_entries_are_replaced_after_a_concat(adata, merge):
     parts = [adata[:100].copy(), adata[100:].copy()]

@@ -42,7 +42,7 @@ _KINDS = {
         "var.* var.*_rank var.*_means var.*_variances var.*_residual_variances var.*_nbatches "
         "var.*_intersection",
     ),
-    "pca": ("regress_out", "X_pca", "obsm.* varm.* var.pca_center var.pca_check"),
+    "pca": ("variance_ratio", "X_pca", "obsm.* varm.* var.pca_center var.pca_check"),
     "check": ("by_abundance", "fit_check", "obs.fit_mean_square"),
 }
 # Under default names: the column that a `concat` keeps whenever it keeps any of that result's.
@@ -126,6 +126,14 @@ def _from_cells(adata: AnnData) -> Owners:
     return found
 
 
+def _has_other_cells(adata: AnnData, record: dict[str, Any]) -> bool:
+    n_obs = record.get("n_obs", adata.n_obs)
+    if adata.n_obs == n_obs and not exists(adata, _FIT_ID):  # as after tidying obs
+        return False
+    fit_ids = set(_column(adata, _FIT_ID).categories)
+    return adata.n_obs > n_obs or not fit_ids <= set(record.get("fit_ids", []))
+
+
 def read_owners(adata: AnnData) -> Owners:
     record, model = read_record(adata, "scpearson"), read_record(adata, "nb")
     if "written" in record:
@@ -133,9 +141,7 @@ def read_owners(adata: AnnData) -> Owners:
     else:
         owners = _from_records(adata)
         record = {"fit_ids": [model.get("fit_id", "")], "n_obs": model.get("n_obs", adata.n_obs)}
-    other_fits = set(_column(adata, _FIT_ID).categories) - set(record.get("fit_ids", []))
-    has_other_cells = other_fits or adata.n_obs > record.get("n_obs", adata.n_obs)
-    if has_other_cells:
+    if has_other_cells := _has_other_cells(adata, record):
         owners = {place: own for place, own in owners.items() if place.container not in _BY_CELL}
     if has_other_cells or not owners:
         owners = _from_cells(adata) | owners
