@@ -207,6 +207,16 @@ def test_a_users_column_under_a_default_name_outlives_a_concat(adata, name, func
         function(joined)
 
 
+def test_a_users_obs_columns_under_our_names_outlive_a_concat(adata):
+    names = ["nb_entries", "fit_mean_square"]
+    adata.obs[names] = 7.5
+    scp.pp.fit_nb(adata)
+    scp.pp.fit_nb(joined := anndata.concat([adata[:100], adata[100:]]))
+    with refused(joined, NOT_OURS):
+        scp.tl.check_fit(joined)
+    assert (joined.obs[names] == 7.5).all(axis=None)
+
+
 def test_a_column_that_is_ours_in_only_one_part_is_kept(adata):
     ours, theirs = adata[:100].copy(), adata[100:].copy()
     scp.pp.fit_nb(ours)

@@ -50,7 +50,6 @@ _SURVIVING_COLUMNS = {
     "residuals": "var.pearson_residuals_df",
     "linear": "var.lm_rank",
     "pca": "var.pca_check",
-    "check": "obs.fit_mean_square",
 }
 
 
@@ -59,9 +58,10 @@ def constant_column(text: str, length: int) -> pd.Categorical:
 
 
 def further_entries(places: Iterable[Place], n_cells: int) -> dict[Place, Any]:
-    """A column that names those of a model's `places` that the plain model lacks, if any."""
-    further = " ".join(sorted(set(map(str, places)) - set(_PLAIN_MODEL.split())))
-    return {_FURTHER_ENTRIES: constant_column(further, n_cells)} if further else {}
+    """A column that names itself, and those of a model's `places` that the plain model lacks."""
+    further = sorted(set(map(str, places)) - set(_PLAIN_MODEL.split()))
+    text = " ".join([str(_FURTHER_ENTRIES), *further])
+    return {_FURTHER_ENTRIES: constant_column(text, n_cells)} if further else {}
 
 
 def _column(adata: AnnData, place: Place) -> pd.Categorical:
@@ -102,9 +102,9 @@ def _from_cells(adata: AnnData) -> Owners:
     """After a `concat`: the entries that hold nothing but what we wrote in the parts."""
     if not any("nb_fit_id" in keys(adata, axis) for axis in ("obs", "var")):
         return {}
-    found = {Place("uns", "nb"): MODEL, _FURTHER_ENTRIES: MODEL}
+    found = {Place("uns", "nb"): MODEL}
     for kind, column in _SURVIVING_COLUMNS.items():
-        known = ("uns", "obs", "var") if exists(adata, Place.of(column)) else ("uns",)
+        known = ("uns", "var") if exists(adata, Place.of(column)) else ("uns",)
         found |= {p: o for p, o in _of_kind(kind, _KINDS[kind][1]).items() if p.container in known}
 
     def claim(place: Place, owner: str, cells: Any) -> None:
@@ -116,13 +116,17 @@ def _from_cells(adata: AnnData) -> Owners:
     fitted, further = _column(adata, _FIT_ID) != "", _column(adata, _FURTHER_ENTRIES)
     for place in map(Place.of, _PLAIN_MODEL.split()):
         claim(place, MODEL, fitted if place.container == "obs" else True)
-    lists = [text.split() for text in further.categories]
+    own_name = str(_FURTHER_ENTRIES)  # A column that does not begin with it is the user's.
+    lists: list[list[str]] = [
+        text.split() if text.startswith(own_name) else [] for text in further.categories
+    ]
     for name in set().union(*lists):
         claim(Place.of(name), MODEL, np.array([name in each for each in lists])[further.codes])
     for key in keys(adata, "layers"):
         ids = Place("obs", f"{key}_fit_id")
+        has_id = _column(adata, ids) != ""
         for place in (Place("layers", key), ids):
-            claim(place, f"residuals {key}", _column(adata, ids) != "")
+            claim(place, f"residuals {key}", has_id)
     return found
 
 
