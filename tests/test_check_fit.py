@@ -238,8 +238,8 @@ def test_refusals(adata):
     with refused(fewer := adata[:100].copy(), "reuse_model"):
         check(fewer)
     assert check(fewer, reuse_model=True)["n_obs"] == 100
-    adata.obs["fit_mean_square"] = 1.0
-    with refused(adata, "did not write"):
+    adata.uns["fit_check"] = "the user's"
+    with refused(adata, "no record"):
         check(adata)
 
 

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import anndata
 import dask.array
@@ -135,6 +136,11 @@ def with_means(n_cells=240):
     return adata
 
 
+@cache
+def in_memory(work, n_cells=240):
+    return WORK[work](with_means(n_cells))
+
+
 def assert_same(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         assert_residuals(ours, dense(theirs), 1e-4)
@@ -148,7 +154,7 @@ def digests(folder):
 @pytest.mark.parametrize("work", WORK)
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_same_as_in_memory(container, work, tmp_path, monkeypatch):
-    expected = WORK[work](with_means())
+    expected = in_memory(work)
     adata = CONTAINERS[container](with_means(), tmp_path)
     before = digests(tmp_path)
     monkeypatch.setattr(scp.settings, "block_bytes", 40_000)
@@ -160,7 +166,7 @@ def test_same_as_in_memory(container, work, tmp_path, monkeypatch):
 @pytest.mark.parametrize("n_cells", [199, 200, 201])
 @pytest.mark.parametrize("load", [CONTAINERS["backed dense"], in_chunks((200, -1))])
 def test_around_the_block_size(load, n_cells, work, tmp_path, monkeypatch):
-    expected = WORK[work](with_means(n_cells))
+    expected = in_memory(work, n_cells)
     monkeypatch.setattr(scp.settings, "block_bytes", 200 * 120 * 8)
     assert_same(WORK[work](load(with_means(n_cells), tmp_path)), expected)
 

@@ -39,7 +39,7 @@ def route(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a: taken.add(name.strip("_")) or original(*a))
 
-    for name in ("_from_cells", "_from_genes", "_iteratively"):
+    for name in ("_from_genes", "_iteratively"):
         record(pca, name)
     record(DepthGrid, "nonzero_corrections")
     return taken
@@ -86,7 +86,7 @@ def test_grid_route(fit, iterative, route, monkeypatch):
 
 
 ROUTES = {
-    "cells": ((300, 450), {"from_cells", "nonzero_corrections"}),
+    "few cells": ((300, 450), {"from_genes", "nonzero_corrections"}),
     "genes": ((60, 40), {"from_genes"}),
     "genes on a grid": ((1500, 200), {"from_genes", "nonzero_corrections"}),
     "iterative": ((60, 40), {"iteratively"}),

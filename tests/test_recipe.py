@@ -83,8 +83,7 @@ def test_a_new_fit_ends_the_recipe(adata):
 def test_dropped_cells_are_told_to_call_the_recipe_again(adata):
     adata.layers["counts"] = adata.X.copy()
     scp.pp.recipe(adata, flavor="seurat", use="counts", batch="batch", n_comps=3)
-    call = r"scp.pp.recipe\(adata, flavor='seurat', use='counts', batch='batch', n_comps=3\)"
-    with pytest.raises(ValueError, match=call):
+    with pytest.raises(ValueError, match=r"235 are left.*scp\.pp\.recipe"):
         scp.pp.pca(adata[5:].copy())
 
 

@@ -6,6 +6,7 @@ from threading import Event
 import anndata
 import dask
 import pytest
+import scipy.linalg  # noqa: F401  (Its BLAS counts too.)
 from support import refused
 from threadpoolctl import threadpool_info
 
@@ -23,14 +24,14 @@ def call(adata, work, *, n_jobs=None):
     return work()
 
 
-def test_n_jobs_limits_blas_for_the_whole_call(adata):
-    before = call(adata, blas_threads)
+def test_blas_is_serial_for_the_whole_call(adata):
+    before = blas_threads()
     assert set(call(adata, blas_threads, n_jobs=1)) == {1}
     assert blas_threads() == before
 
 
 def test_blas_is_restored_when_the_first_caller_leaves_first(adata):
-    before = call(adata, blas_threads)
+    before = blas_threads()
     entered, released = [Event(), Event()], [Event(), Event()]
 
     def hold(index):

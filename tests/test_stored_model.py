@@ -163,33 +163,28 @@ def test_the_counts_and_the_layer_of_a_model_stay_true(adata):
     with refused(adata, "Delete that layer"):
         scp.pp.pearson_residuals(adata, out="var.pearson_residuals", clip=1)
     adata.var["nb_phi"] = -1.0
-    with refused(adata, "have been changed"):
+    with refused(adata, "φ is negative"):
         layer(adata)
 
 
-@pytest.mark.parametrize("part", [np.s_[:, :], np.s_[1:, :], np.s_[:, 1:], np.s_[1:, 1:]], ids=str)
 @pytest.mark.parametrize("name", ["mu", "phi"])
-def test_edited_supplied_values_are_refused(adata, name, part):
+def test_edited_supplied_values_are_used(adata, name):
     adata.layers["mu"], adata.layers["phi"] = np.full((2, *adata.shape), 2.0)
     scp.pp.pearson_residuals(adata, mean="mu", phi="layers.phi", rank=0)
-    adata, first_id = adata[part].copy(), adata.uns["nb"]["fit_id"]
-    assert (means(adata) == 2).all()
     adata.layers[name] *= 0.9
-    with refused(adata, rf"layers\.{name} has changed since it was supplied"):
-        scp.get.residuals(adata, "gene_3")
-    scp.pp.pearson_residuals(adata, mean="mu", phi="layers.phi", rank=0)
-    assert adata.uns["nb"]["fit_id"] != first_id
+    assert_residuals(layer(adata), pearson(dense(adata.X), adata.layers["mu"], adata.layers["phi"]))
 
 
 @pytest.mark.parametrize(
     "entry", ["obs.nb_size_factor", "var.nb_phi", "varm.nb_coefficients", "obsm.nb_design"]
 )
-def test_edited_parameters_are_refused(adata, entry):
+def test_edited_parameters_are_used(adata, entry):
     scp.pp.fit_nb(adata, method="glm", design="~ group", phi=0.1)
-    adata, (container, key) = adata[3:, 2:].copy(), entry.split(".")
-    getattr(adata, container)[key] = getattr(adata, container)[key] * 1.001
-    with refused(adata, "have been changed, first for"):
-        scp.get.residuals(adata)
+    adata, (container, key) = adata[:, 6:].copy(), entry.split(".")
+    getattr(adata, container)[key] = getattr(adata, container)[key] * 1.1
+    rates = np.exp(adata.obsm["nb_design"] @ adata.varm["nb_coefficients"].T)
+    mu = adata.obs[["nb_size_factor"]].to_numpy() * rates * (means(adata) > 0)
+    assert_residuals(layer(adata), pearson(dense(adata.X), mu, adata.var["nb_phi"].to_numpy()))
 
 
 @pytest.mark.parametrize("change", [np.log1p, lambda y: y // 2])

@@ -1,18 +1,21 @@
-"""Only our own entries, and scanpy's standard ones, are ever replaced."""
+"""Our names are replaced without asking, and any other entry only if a record lists it."""
 
 from pathlib import Path
 
 import anndata
 import numpy as np
+import pandas as pd
 import pytest
-from support import refused, reloaded
+import scanpy as sc
+from support import assert_residuals, dense, layer, means, pearson, refused, reloaded
 
 import scpearson as scp
 
-NOT_OURS = "would overwrite.*did not write"
+STORED = Path(__file__).parent / "stored"
+NOT_OURS = "would overwrite.*no record"
 
 
-def test_a_fit_keeps_entries_that_look_like_ours(adata):
+def test_a_fit_replaces_our_names_but_deletes_only_what_it_wrote(adata):
     adata.layers["nb_mean"], adata.obs["nb_split"] = adata.X.copy(), "train"
     adata.var["nb_slope"] = 7
     for _ in range(2):
@@ -20,8 +23,8 @@ def test_a_fit_keeps_entries_that_look_like_ours(adata):
     assert (adata.layers["nb_mean"] != adata.X).nnz == 0
     assert (adata.obs["nb_split"] == "train").all()
     assert (adata.var["nb_slope"] == 7).all()
-    with refused(adata, NOT_OURS):
-        scp.pp.fit_nb(adata, split_by="batch")
+    scp.pp.fit_nb(adata, split_by="batch")
+    assert set(adata.obs["nb_split"]) == {0, 1}
     with refused(adata, NOT_OURS):
         scp.pp.pearson_residuals(adata, mean=np.ones(adata.shape), phi=0, rank=0)
 
@@ -59,7 +62,7 @@ def test_one_result_does_not_overwrite_another(adata):
     scp.pp.pca(adata, out="mine")
     with refused(adata, "uses the name 'PCs' itself"):
         scp.pp.pca(adata, out="PCs")
-    with refused(adata, "holds another result"):
+    with refused(adata, NOT_OURS):
         scp.pp.pearson_residuals(adata, out="mine")
 
 
@@ -109,14 +112,37 @@ def test_default_entries_are_replaced_after_a_concat(adata, merge):
     assert each.uns["pearson_residuals"]["n_obs"] == adata.n_obs - 1
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", ["glm", "recipe", "supplied"])
-def test_entries_of_format_1_are_replaced(name):
-    adata = anndata.read_h5ad(Path(__file__).parent / "stored" / f"format_1_{name}.h5ad")
+def test_entries_of_earlier_formats_are_replaced(name, version):
+    adata = anndata.read_h5ad(STORED / f"format_{version}_{name}.h5ad")
     scp.pp.recipe(adata, n_comps=2)
     scp.pp.pearson_residuals(adata)
     scp.tl.residual_variance(adata)
+    scp.tl.check_fit(adata)
     assert adata.uns["pearson_residuals"]["method"] == "analytic"
-    assert not {"nb_mean", "nb_design", "nb_phi_raw"} & {*adata.layers, *adata.obsm, *adata.var}
+    gone = {"nb_mean", "nb_design", "nb_phi_raw", "nb_checksum", "nb_entries", "pca_check"}
+    assert not gone & {*adata.layers, *adata.obsm, *adata.var, *adata.obs}
+    assert "scpearson" not in adata.uns
+
+
+def test_named_results_of_format_2_stay_replaceable():
+    adata = anndata.read_h5ad(STORED / "format_2_recipe.h5ad")
+    for key in ("mu", "corrected_counts", "theirs"):
+        adata.layers[key] = adata.X.copy()
+    adata.uns["corrected_counts"] = {"target_depth": 1.0, "fit_id": "old"}
+    adata.uns["scpearson"]["written"] = [
+        *adata.uns["scpearson"]["written"],
+        ["layers.mu", "means"],
+        *([f"{each}.corrected_counts", "corrected corrected_counts"] for each in ("layers", "uns")),
+    ]
+    scp.pp.fit_nb(adata)
+    scp.pp.fit_nb(adata, means_out="mu")
+    scp.pp.corrected_counts(adata)
+    assert isinstance(adata.layers["mu"], np.ndarray)
+    assert adata.uns["corrected_counts"]["target_depth"] > 1
+    with refused(adata, NOT_OURS):
+        scp.pp.fit_nb(adata, means_out="theirs")
 
 
 def test_a_projection_ends_with_its_coordinates(adata):
@@ -131,39 +157,11 @@ def test_a_projection_ends_with_its_coordinates(adata):
     assert adata.uns["projection"]["key"] == "mapped"
 
 
-@pytest.mark.parametrize("name", ["corrected_counts", "pearson_residuals"])
-def test_a_concat_does_not_make_the_users_layer_ours(name):
-    parts = [scp.datasets.simulate(n_cells=60, n_genes=40, rng=seed) for seed in range(2)]
-    for part in parts:
-        part.layers[name] = part.X * 2
-        scp.pp.fit_nb(part)
-    joined = anndata.concat(parts, index_unique="-")
-    scp.pp.fit_nb(joined)
-    with pytest.raises(ValueError, match=NOT_OURS):
-        getattr(scp.pp, name)(joined)
-    assert (joined.layers[name] != joined.X * 2).nnz == 0
-
-
 CONCATS = [
     {"join": join, "merge": merge, "uns_merge": uns_merge}
     for join in ("inner", "outer")
     for merge, uns_merge in ((None, None), ("first", None), ("first", "first"), ("same", "same"))
 ]
-
-
-@pytest.mark.parametrize("options", CONCATS, ids=str)
-def test_entries_that_only_look_like_a_models_outlive_a_concat(adata, options):
-    adata.obs["nb_batch"], adata.obs["nb_split"], adata.var["nb_slope"] = 3, "train", 7.0
-    adata.obsm["nb_design"] = np.ones((adata.n_obs, 2))
-    parts = [adata[:100].copy(), adata[100:].copy()]
-    for part in parts:
-        scp.pp.fit_nb(part)
-    scp.pp.fit_nb(joined := anndata.concat(parts, **options))
-    assert joined.obs[["nb_batch", "nb_split"]].drop_duplicates().values.tolist() == [[3, "train"]]
-    assert (joined.obsm["nb_design"] == 1).all()
-    assert ("nb_slope" in joined.var) == bool(options["merge"])
-    with refused(joined, NOT_OURS):
-        scp.pp.fit_nb(joined, split_by="batch")
 
 
 @pytest.mark.parametrize("options", CONCATS, ids=str)
@@ -173,56 +171,12 @@ def test_any_model_is_fitted_again_after_a_concat(adata, options, both):
     keywords = {"method": "glm", "design": "~ group", "split_by": "batch"} if both else {}
     for part in parts[: 1 + both]:
         scp.pp.fit_nb(part, **keywords)
+        scp.tl.check_fit(part)
     scp.pp.fit_nb(joined := anndata.concat(parts, **options), **keywords)
-    assert joined.uns["nb"]["n_obs"] == adata.n_obs
+    scp.tl.check_fit(joined)
+    assert joined.uns["nb"]["n_obs"] == joined.uns["fit_check"]["n_obs"] == adata.n_obs
     scp.pp.fit_nb(joined)
-    assert not {"nb_split", "nb_design", "nb_entries"} & {*joined.obs, *joined.obsm}
-
-
-@pytest.mark.parametrize("options", CONCATS, ids=str)
-@pytest.mark.parametrize("cells", [slice(None), slice(90, 110)], ids=["all", "a few"])
-def test_a_layer_that_is_ours_in_only_one_part_is_kept(adata, options, cells):
-    ours, theirs = adata[:100].copy(), adata[100:].copy()
-    scp.pp.fit_nb(ours)
-    scp.pp.pearson_residuals(ours)
-    theirs.layers["pearson_residuals"] = np.ones(theirs.shape, np.float32)
-    scp.pp.fit_nb(joined := anndata.concat([ours, theirs], **options)[cells].copy())
-    with refused(joined, NOT_OURS):
-        scp.pp.pearson_residuals(joined)
-
-
-@pytest.mark.parametrize(
-    ("name", "function"),
-    [
-        ("pearson_residuals_variance", scp.pp.pearson_residuals),
-        ("pca_center", scp.pp.pca),
-        ("lm_variance", scp.tl.residual_variance),
-    ],
-)
-def test_a_users_column_under_a_default_name_outlives_a_concat(adata, name, function):
-    adata.var[name] = 7.0
-    scp.pp.fit_nb(adata)
-    scp.pp.fit_nb(joined := anndata.concat([adata[:100], adata[100:]], merge="same"))
-    with refused(joined, NOT_OURS):
-        function(joined)
-
-
-def test_a_users_obs_columns_under_our_names_outlive_a_concat(adata):
-    names = ["nb_entries", "fit_mean_square"]
-    adata.obs[names] = 7.5
-    scp.pp.fit_nb(adata)
-    scp.pp.fit_nb(joined := anndata.concat([adata[:100], adata[100:]]))
-    with refused(joined, NOT_OURS):
-        scp.tl.check_fit(joined)
-    assert (joined.obs[names] == 7.5).all(axis=None)
-
-
-def test_a_column_that_is_ours_in_only_one_part_is_kept(adata):
-    ours, theirs = adata[:100].copy(), adata[100:].copy()
-    scp.pp.fit_nb(ours)
-    theirs.obs["nb_total"] = 7.0
-    with refused(joined := anndata.concat([ours, theirs], join="outer"), NOT_OURS):
-        scp.pp.fit_nb(joined)
+    assert not {"nb_split", "nb_design"} & {*joined.obs, *joined.obsm}
 
 
 @pytest.mark.parametrize("origin", ["concat", "format 1"])
@@ -231,8 +185,95 @@ def test_the_users_own_selection_outlives_ours(adata, origin):
         scp.pp.recipe(adata, n_comps=2)
         adata = anndata.concat([adata[:100], adata[100:]], merge="same")
     else:
-        adata = anndata.read_h5ad(Path(__file__).parent / "stored" / "format_1_recipe.h5ad")
+        adata = anndata.read_h5ad(STORED / "format_1_recipe.h5ad")
     names = ["hvg", "hvg_rank", "deviance"]
     adata.var[names] = 7
     scp.pp.recipe(adata, n_comps=2)
     assert (adata.var[names] == 7).all(axis=None)
+
+
+def test_a_layer_is_the_users_once_its_record_is_gone(adata):
+    scp.pp.fit_nb(adata)
+    scp.pp.corrected_counts(adata)
+    del adata.layers["corrected_counts"], adata.uns["corrected_counts"]
+    adata.layers["corrected_counts"] = adata.X * 2
+    with refused(adata, NOT_OURS):
+        scp.pp.corrected_counts(adata)
+
+
+def test_a_recipe_writes_few_columns(adata):
+    before = adata.obs.shape[1] + adata.var.shape[1]
+    scp.pp.recipe(adata, n_comps=2)
+    assert adata.obs.shape[1] + adata.var.shape[1] - before <= 13
+
+
+@pytest.mark.parametrize("first", ["seurat", "glm"])
+def test_sums_of_fitted_cells_can_be_fitted(adata, first):
+    if first == "glm":
+        scp.pp.fit_nb(adata, method="glm", design="~ group")
+    else:
+        scp.pp.recipe(adata, flavor="seurat", n_comps=2)
+    sums = sc.get.aggregate(adata, by=["group", "batch"], func="sum")
+    fresh = anndata.AnnData(sums.layers["sum"], obs=sums.obs.copy())
+    scp.pp.fit_nb(sums, use="sum", method="glm", design="~ group")
+    scp.pp.fit_nb(fresh, method="glm", design="~ group")
+    assert_residuals(layer(sums), layer(fresh))
+
+
+def test_a_rebuilt_anndata_takes_every_step_again(adata):
+    steps = scp.pp.recipe, scp.pp.pearson_residuals, scp.tl.check_fit, scp.tl.residual_variance
+    for step in steps:
+        step(adata)
+    rebuilt = anndata.AnnData(adata.X, obs=adata.obs, var=adata.var, layers=dict(adata.layers))
+    for step in steps:
+        step(rebuilt)
+    pd.testing.assert_frame_equal(rebuilt.var, adata.var)
+
+
+def test_var_may_be_cast_to_float32(adata):
+    adata.X = adata.X * 100_001
+    scp.pp.recipe(adata, n_comps=2, amplification=1e5)
+    expected = layer(adata)
+    adata.var = adata.var.astype(dict.fromkeys(adata.var.select_dtypes("number"), "float32"))
+    assert_residuals(layer(adata), expected, 1e-6)
+    assert_residuals(layer(adata[1:, 1:], reuse_model=True), expected[1:, 1:], 1e-6)
+    assert_residuals(scp.tl.project(adata, adata, out=True), adata.obsm["X_pca"], 1e-4)
+
+
+def test_the_users_own_nb_phi_may_be_supplied(adata):
+    adata.var["nb_phi"] = phi = np.linspace(0, 1, adata.n_vars)
+    scp.pp.fit_nb(adata, phi="var.nb_phi", clip=np.inf)
+    assert_residuals(layer(adata), pearson(dense(adata.X), means(adata), phi))
+
+
+def default_results(adata):
+    names = {*adata.layers, *adata.var, *adata.obs, *adata.uns} - {None}
+    return {name for name in names if name.startswith(("pearson_residuals", "fit_"))}
+
+
+@pytest.mark.parametrize("change", ["same", "fewer genes", "subset", "concat"])
+def test_a_fit_on_other_cells_removes_the_default_results(adata, change):
+    scp.pp.recipe(adata, n_comps=2)
+    scp.pp.pearson_residuals(adata)
+    scp.pp.pearson_residuals(adata, out="mine")
+    scp.tl.check_fit(adata)
+    before, options = default_results(adata), {"merge": "first", "uns_merge": "first"}
+    changed = {
+        "same": adata,
+        "fewer genes": adata[:, 3:].copy(),
+        "subset": adata[:100].copy(),
+        "concat": anndata.concat([adata, adata], index_unique="-", **options),
+    }[change]
+    scp.pp.fit_nb(changed, theta=5)
+    assert len(before) == 6
+    assert default_results(changed) == (set() if change in ("subset", "concat") else before)
+    assert {"mine", "mine_variance", "mine_df"} <= {*changed.layers, *changed.var}
+
+
+def test_a_selection_of_format_1_is_of_the_same_cells_whatever_the_size_factors():
+    adata = anndata.read_h5ad(STORED / "format_1_recipe.h5ad")
+    scp.pp.fit_nb(adata, size_factors="size_factor")  # The empty cell now counts.
+    assert scp.pp.pca(adata, n_comps=2, out=True).scores.shape == (adata.n_obs, 2)
+    scp.pp.fit_nb(subset := adata[:60].copy())
+    with refused(subset, "other cells"):
+        scp.pp.pca(subset)

@@ -26,7 +26,6 @@ from .._blocks.parts import (
     width_of,
 )
 from .._blocks.passes import Pass
-from .._blocks.resources import serial_blas
 from .._blocks.summary import Summary
 from .._kernels import products
 from .._kernels.compilation import Array
@@ -256,7 +255,6 @@ class ResidualMatrix:
         others, dense = np.split(np.ascontiguousarray(vectors), [self._zeros.shape[1]])
         return frozen(dense, dtype), frozen(others, dtype), frozen(self._zeros @ others, dtype)
 
-    @serial_blas()
     def gram(self, counts: Counts) -> SecondMoments:
         """RᵀR."""
         summary = self._run(counts, partial(self.blocks.add_gram, self.dtype), len(self.order))

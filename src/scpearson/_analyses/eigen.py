@@ -8,14 +8,13 @@ from threading import Thread
 import numpy as np
 from scipy import linalg
 
-from .._blocks.resources import require_memory, serial_blas
+from .._blocks.resources import require_memory
 from .._kernels.compilation import Array
 
 _TOLERANCE = 1e-6  # on each residual, relative to its eigenvalue
 _SPARE_VECTORS = 14
 _BLOCKS_IN_BASIS = 8
 _MAX_PRODUCTS = 500
-_NARROW_SPECTRUM = 3e-3  # Single precision serves for eigenvalues above this share of the largest.
 
 
 def _eigh(matrix: Array) -> tuple[Array, Array]:
@@ -32,7 +31,6 @@ def _eigh(matrix: Array) -> tuple[Array, Array]:
     return result.result()
 
 
-@serial_blas()
 def _lanczos(matrix: Array, count: int) -> tuple[Array, Array]:
     from scipy.sparse.linalg import LinearOperator, eigsh
 
@@ -43,24 +41,13 @@ def _lanczos(matrix: Array, count: int) -> tuple[Array, Array]:
     return eigsh(operator, count, which="LA", v0=start, tol=1e-7)
 
 
-@serial_blas()
-def _from_single_precision(matrix: Array, scale: float, count: int) -> tuple[Array, Array]:
-    """Find the subspace at half the memory traffic, then solve within it in double precision."""
-    single = np.multiply(matrix, 1 / scale, out=np.empty(matrix.shape, np.float32))
-    basis = _lanczos(single, count + 3)[1].astype(np.float64)
-    values, rotation = linalg.eigh(basis.T @ (matrix @ basis), basis.T @ basis)
-    return values[-count:], basis @ rotation[:, -count:]
-
-
 def leading_of_matrix(matrix: Array, count: int) -> tuple[Array, Array]:
     """Descending eigenvalues, and their vectors as columns."""
     size, largest = len(matrix), matrix.diagonal().max()
     if size < 10 * count or size < 400 or largest <= 0:
         values, vectors = _eigh(matrix)
     else:
-        values, vectors = _from_single_precision(matrix, largest, count)
-        if values[0] < _NARROW_SPECTRUM * values[-1]:
-            values, vectors = _lanczos(matrix, count)
+        values, vectors = _lanczos(matrix, count)
     return np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
 
 

@@ -10,7 +10,6 @@ from .._blocks.fingerprints import add_fingerprints, guarded_rows
 from .._blocks.matrices import Matrix
 from .._blocks.parts import Block, add_cross, as_dense, take, width_of
 from .._blocks.passes import EntryError, Pass, run, storing
-from .._blocks.resources import serial_blas
 from .._blocks.summary import Summary
 from .._kernels import products
 from .._kernels.compilation import Array
@@ -120,7 +119,6 @@ def _fit_gene_by_gene(
     )
 
 
-@serial_blas()
 def fit_linear(
     response: Response, design: Design, shared: LeastSquares, n_threads: int
 ) -> LinearFit:

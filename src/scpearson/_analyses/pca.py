@@ -7,18 +7,15 @@ import numpy as np
 from scipy.linalg import blas
 
 from .._blocks.counts import Counts
-from .._blocks.passes import storing
-from .._blocks.resources import require_memory, serial_blas
+from .._blocks.resources import require_memory
 from .._kernels.compilation import Array
 from .._models.design import Design, LeastSquares
 from .._models.model import Model
 from .covariance import COMMON_DENSITY, ResidualMatrix
 from .eigen import leading_of_matrix, leading_of_operator
 from .moments import residual_moments
-from .residuals import pearson_block
 
 MAX_GRAM_GENES = 4096
-_MAX_HELD_CELLS, _MAX_HELD_BYTES = 1000, 2**27
 
 
 class Components(NamedTuple):
@@ -37,31 +34,12 @@ class _Decomposition(NamedTuple):
     cross: Array  # XᵀR
 
 
-def _from_cells(
-    counts: Counts, model: Model, design: Design, fit: LeastSquares, count: int
-) -> _Decomposition:
-    """With few cells, their Gram matrix is the smaller one."""
-    make = partial(pearson_block, model, np.float64)
-    residuals = counts.run(storing("Computing the PCA", make, model.n_genes))["matrix"]
-    cross = design.matrix.T @ residuals
-    residuals -= (design.matrix * (model.size_factors > 0)[:, None]) @ fit.coefficients(cross)
-    gram = residuals @ residuals.T
-    values, vectors = leading_of_matrix(gram, count)
-    return _Decomposition(
-        values,
-        np.linalg.qr(residuals.T @ vectors)[0],
-        np.einsum("cg,cg->g", residuals, residuals),
-        cross,
-    )
-
-
 def _from_genes(
     counts: Counts, residuals: ResidualMatrix, fit: LeastSquares, count: int
 ) -> _Decomposition:
     gram, cross = residuals.gram(counts)
-    with serial_blas():
-        explained = fit.coordinates(cross)
-        gram = blas.dgemm(-1.0, explained.T, explained, 1.0, gram.T, overwrite_c=True).T
+    explained = fit.coordinates(cross)
+    gram = blas.dgemm(-1.0, explained.T, explained, 1.0, gram.T, overwrite_c=True).T
     return _Decomposition(*leading_of_matrix(gram, count), gram.diagonal().copy(), cross)
 
 
@@ -80,7 +58,6 @@ def _iteratively(
     return _Decomposition(values, vectors, squares - (explained**2).sum(axis=0), cross)
 
 
-@serial_blas()
 def score_cells(
     counts: Counts,
     model: Model,
@@ -107,19 +84,15 @@ def principal_components(counts: Counts, model: Model, design: Design, wanted: i
             f"Centring and regression use up all {n_cells} cells that have counts, which leaves "
             "nothing for a PCA. It needs more cells, or less in `regress_out`."
         )
-    count, positions = min(wanted, n_genes, df), np.arange(n_genes)
-    if n_rows <= min(n_genes, _MAX_HELD_CELLS) and 8 * n_rows * n_genes <= _MAX_HELD_BYTES:
-        values, vectors, squares, cross = _from_cells(counts, model, design, fit, count)
-    else:
-        residuals = ResidualMatrix.of(
-            model, design, precise=2 * count > n_genes, most_density=COMMON_DENSITY
-        )
-        positions = np.argsort(residuals.order)
-        values, vectors, squares, cross = (
-            _from_genes(counts, residuals, fit, count)
-            if n_genes <= MAX_GRAM_GENES
-            else _iteratively(counts, model, residuals, fit, count)
-        )
+    count = min(wanted, n_genes, df)
+    precise = 2 * count > min(n_genes, df)
+    residuals = ResidualMatrix.of(model, design, precise=precise, most_density=COMMON_DENSITY)
+    values, vectors, squares, cross = (
+        _from_genes(counts, residuals, fit, count)
+        if n_genes <= MAX_GRAM_GENES
+        else _iteratively(counts, model, residuals, fit, count)
+    )
+    positions = np.argsort(residuals.order)
     vectors, coefficients = vectors[positions], fit.coefficients(cross[:, positions])
     loadings = vectors * np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(count)])
     scores = score_cells(

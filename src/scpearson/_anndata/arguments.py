@@ -71,11 +71,12 @@ def positions_in(index: pd.Index, names: pd.Index, what: str, noun: str) -> Arra
         )
     positions = index.astype(str).get_indexer(names)
     if (missing := positions < 0).any():
+        advice = f"Index it by {noun} name, or pass an array in the right order."
+        if noun == "gene":
+            advice += " If only some genes were fitted, name them with `mask`."
         raise ValueError(
             f"{what} is matched by name, and lacks {missing.sum():,} {noun}s, such as "
-            f"{names[missing][0]!r}. Index it by {noun} name, or pass an array in the right order."
-            + " If only some genes were fitted, name them with `mask`."
-            * (noun == "gene")
+            f"{names[missing][0]!r}. {advice}"
         )
     return positions
 

@@ -11,18 +11,16 @@ from anndata import AnnData
 
 from .._analyses.denoising import Denoiser, depth_exponent, noise_edge
 from .._analyses.pca import Components, principal_components
-from .._blocks.resources import serial_blas
 from .._kernels.compilation import Array
 from .._models.design import Design
 from .._models.messages import warn
 from .._models.model import Model, Status
 from .designs import DesignSpec
 from .flavors import Steps
-from .ownership import PCA, PROJECTION
 from .places import Place, exists, in_memory, keys, read, read_record
 from .reuse import LoadedModel
-from .schema import GENE_EXPRESSION_TOTAL, SELECTED_GENES, checksum, collapsed
-from .writing import Changes, without_earlier
+from .schema import GENE_EXPRESSION_TOTAL, SELECTED_GENES, collapsed
+from .writing import Changes, Result, listed
 
 DEFAULT_KEYS = {"X_pca": "PCs", "pca": "pca"}  # of obsm and varm, in scanpy 1 and 2
 
@@ -37,16 +35,17 @@ def default_key() -> str:
 
 def spellings(adata: AnnData, key: str) -> list[str]:
     """`key`, and the other preset's if it would be left with older PCs for scanpy to pick up."""
-    in_use = set(without_earlier(adata, PCA)) | {Place("obsm", "X_pca")}
+    in_use = {Place("obsm", "X_pca"), *listed(adata, "pca").get("pca", [])}
     others = (Place("obsm", each) for each in DEFAULT_KEYS)
     return list({key, default_key(), *(p.key for p in others if p in in_use and exists(adata, p))})
 
 
-def without_projection(adata: AnnData, key: str) -> dict[str, Changes]:
+def _without_projection(adata: AnnData, key: str) -> list[Result]:
     """Removes the record of a projection whose coordinates are being replaced."""
     projected = read_record(adata, "projection").get("key", "X_pca")
     replaced = projected == key or {projected, key} <= set(DEFAULT_KEYS)
-    return {PROJECTION: without_earlier(adata, PROJECTION)} if replaced else {}
+    is_ours = "projection" in listed(adata, "projection")
+    return [Result("projection", "projection", None)] if replaced and is_ours else []
 
 
 class Embedding(NamedTuple):
@@ -55,20 +54,14 @@ class Embedding(NamedTuple):
     center: Array  # each gene's mean residual; NaN if it was not used
     record: dict[str, Any]
 
-    def results(self, adata: AnnData, key: str) -> dict[str, Changes]:
-        if key not in DEFAULT_KEYS:
-            own = {"obsm": self.scores, "varm": self.loadings, "uns": self.record}
-            changes = {Place(container, key): value for container, value in own.items()}
-            return {f"pca {key}": changes} | without_projection(adata, key)
-        changes = {
-            Place("uns", "pca"): self.record,
-            Place("var", "pca_center"): self.center,
-            Place("var", "pca_check"): checksum(self.loadings),
-        }
-        for each in spellings(adata, key):
-            changes[Place("obsm", each)] = self.scores
-            changes[Place("varm", DEFAULT_KEYS[each])] = self.loadings
-        return {PCA: changes} | without_projection(adata, key)
+    def results(self, adata: AnnData, key: str) -> list[Result]:
+        is_default = key in DEFAULT_KEYS
+        entries: Changes = {Place("var", "pca_center"): self.center} if is_default else {}
+        for each in spellings(adata, key) if is_default else [key]:
+            entries[Place("obsm", each)] = self.scores
+            entries[Place("varm", DEFAULT_KEYS.get(each, each))] = self.loadings
+        result = Result("pca", "pca" if is_default else key, self.record, entries)
+        return [result, *_without_projection(adata, key)]
 
 
 def nuisance_design(regressors: DesignSpec | None, model: Model) -> Design:
@@ -100,7 +93,6 @@ def _with_depth_of_own_genes(fitted: LoadedModel) -> tuple[LoadedModel, Array]:
     return LoadedModel(counts.without_checks(), model, settings), scale
 
 
-@serial_blas()
 def _signal(found: Components) -> dict[str, Any]:
     edge = noise_edge(found.variance, found.loadings, found.gene_variances, found.df)
     n_signal, n_comps = int((found.variance > edge).sum()), len(found.variance)
@@ -176,15 +168,12 @@ class StoredPCA(NamedTuple):
 def load_pca(reference: AnnData, settings: dict[str, Any]) -> StoredPCA:
     """What new cells need of a reference's PCA."""
     again, record = "Run `scp.pp.pca` on the reference.", read_record(reference, "pca")
-    stored = [key for key in DEFAULT_KEYS.values() if key in reference.varm]
+    places = [Place("varm", key) for key in DEFAULT_KEYS.values()]
+    own = listed(reference, "pca").get("pca", [])
+    stored = sorted((p for p in places if exists(reference, p)), key=lambda p: p not in own)
     if not record or not stored:
         raise ValueError(f"The reference has no PCA. {again}")
-    matching = []
-    if "fit_id" in record and {"pca_center", "pca_check"} <= set(keys(reference, "var")):
-        expected = read(reference, Place("var", "pca_check"))
-        candidates = (np.asarray(in_memory(reference.varm[key])) for key in stored)
-        matching = [each for each in candidates if np.allclose(checksum(each), expected, atol=1e-6)]
-    if not matching:
+    if "fit_id" not in record or "pca_center" not in keys(reference, "var"):
         raise ValueError(
             f"The reference's PCs were overwritten, or made by something else. {again}"
         )
@@ -195,10 +184,11 @@ def load_pca(reference: AnnData, settings: dict[str, Any]) -> StoredPCA:
             "The reference's PCA used `regress_out`, which new cells cannot follow. "
             "Run `scp.pp.pca(reference, regress_out=None)`."
         )
-    center = read(reference, Place("var", "pca_center")).to_numpy()
+    center = read(reference, Place("var", "pca_center")).to_numpy(float)
     genes = np.flatnonzero(~np.isnan(center))
     if len(genes) != record["n_genes"]:
         raise ValueError(f"Genes that its PCA used have been dropped from the reference. {again}")
     if settings["size_factors"] == SELECTED_GENES:  # Format 1 kept these depths in the model.
         record["depth_scale"] = 1.0
-    return StoredPCA(genes, matching[0][genes], center[genes], record)
+    loadings = np.asarray(in_memory(read(reference, stored[0])), np.float64)
+    return StoredPCA(genes, loadings[genes], center[genes], record)

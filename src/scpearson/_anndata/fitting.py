@@ -7,7 +7,7 @@ import numpy as np
 from anndata import AnnData
 
 from .._blocks.counts import Counts
-from .._blocks.resources import require_memory, serial_blas
+from .._blocks.resources import require_memory
 from .._kernels.compilation import Array
 from .._models import METHODS, FitData, default_clip
 from .._models.messages import warn
@@ -28,7 +28,6 @@ class FitSettings:
     """The checked arguments of `fit_nb`."""
 
     method: str
-    call: str  # as text, for the advice to fit again
     split: Labels
     size_factors: Array | None = None
     size_source: str = ""
@@ -64,7 +63,6 @@ def _read_options(adata: AnnData, method: str, given: dict[str, Any]) -> dict[st
 def read_fit_settings(
     adata: AnnData,
     method: str,
-    call: str,
     *,
     size_factors: Any,
     clip: Any = None,
@@ -76,9 +74,7 @@ def read_fit_settings(
     if variance_floor is not None:
         variance_floor = arguments.number(variance_floor, "variance_floor", 0, np.inf, "[)")
     sizes = arguments.read_size_factors(adata, size_factors)
-    return FitSettings(
-        method, call, split, *sizes, options, arguments.read_clip(clip), variance_floor
-    )
+    return FitSettings(method, split, *sizes, options, arguments.read_clip(clip), variance_floor)
 
 
 def depth_features(adata: AnnData, counts: Counts) -> Array:
@@ -116,7 +112,6 @@ def prepare_fit(adata: AnnData, counts: Counts, settings: FitSettings) -> FitDat
     )
 
 
-@serial_blas()
 def fit_model(data: FitData, settings: FitSettings) -> Regression:
     method = METHODS[settings.method]
     model = method.fit(data, **settings.options)
@@ -141,7 +136,6 @@ def describe_fit(
     dispersion = options.get("dispersion", METHODS[settings.method].dispersion)
     record = {
         "method": settings.method,
-        "call": settings.call,
         "use": counts.matrix.place,
         "allow_fractional": counts.allows_fractional,
         "size_factors": settings.size_source,
@@ -185,7 +179,7 @@ def fit_by_batch(
 ) -> LoadedModel:
     """A temporary model like the stored one, in each batch that is not marked as `left_out`."""
     counts, model, stored = fitted
-    if stored["method"] not in METHODS:
+    if (method := METHODS.get(stored["method"])) is None:
         raise ValueError(
             "`batch` needs a fit in each batch, which supplied means cannot give. "
             "Run `scp.pp.fit_nb`."
@@ -201,9 +195,8 @@ def fit_by_batch(
     }
     settings = FitSettings(
         stored["method"],
-        stored["call"],
         batch,
-        options={k: v for k, v in options.items() if k in METHODS[stored["method"]].options},
+        options={k: v for k, v in options.items() if k in method.options},
         clip=model.clip.max(),
         floor=model.floor[0] if stored["floor_given"] else None,
     )
@@ -221,5 +214,5 @@ def fit_by_batch(
 def fit_own_rates(adata: AnnData, counts: Counts, model: Model) -> tuple[Counts, Regression]:
     """The analytic model with the size factors and splits of `model`."""
     split = Labels(model.split, [], "")
-    settings = FitSettings("analytic", "", split, model.size_factors, options={"amplification": 1})
+    settings = FitSettings("analytic", split, model.size_factors, options={"amplification": 1})
     return counts, fit_model(prepare_fit(adata, counts, settings), settings)

@@ -12,7 +12,7 @@ from anndata import AnnData
 from .._blocks.counts import CountError, Counts
 from .._blocks.matrices import open_matrix
 from .._blocks.passes import EntryError, keeping_copies
-from .._blocks.resources import count_threads, limited_blas
+from .._blocks.resources import serial_blas
 from .._blocks.stamps import stamps_of
 from .places import Place, in_memory, keys, read
 
@@ -21,18 +21,15 @@ Result = TypeVar("Result")
 
 # scanpy's keywords, and ours that may stand for them.
 _OUR_KEYWORDS = {
-    "layer": ("use",),
-    "use_raw": ("use",),
-    "batch_key": ("batch", "split_by", "by"),
-    "mask_var": ("mask",),
-    "key_added": ("out",),
-    "n_pcs": ("n_comps",),
-    "random_state": ("rng",),
-    "subset": (),
-    "save": (),
-    "out": (),
-    "inplace": ("out",),
-    "copy": ("out",),
+    "layer": ("use=",),
+    "use_raw": ('use="raw"',),
+    "batch_key": ("batch=", "split_by=", "by="),
+    "mask_var": ("mask=",),
+    "key_added": ("out=",),
+    "n_pcs": ("n_comps=",),
+    "random_state": ("rng=",),
+    "inplace": ("out=True",),
+    "copy": ("out=True",),
 }
 
 
@@ -91,22 +88,15 @@ def _explain(error: EntryError, adata: AnnData) -> ValueError:
 
 
 def _refuse_scanpy_keyword(function: str, keyword: str, parameters: Collection[str]) -> None:
-    ours = next((each for each in _OUR_KEYWORDS[keyword] if each in parameters), None)
-    if keyword in ("inplace", "copy", "out"):
-        advice = (
-            "It writes to the AnnData, unless you pass `out=True`, which returns the result."
-            if ours
-            else "To leave the AnnData as it is, pass `adata.copy()`."
-        )
-    elif keyword == "use_raw" and ours:
-        advice = 'Pass `use="raw"`.'
-    else:
-        advice = f"Use `{ours}=`." if ours else f"It takes: {', '.join(parameters)}."
+    ours = [each for each in _OUR_KEYWORDS[keyword] if each.partition("=")[0] in parameters]
+    advice = f"Use `{ours[0]}`." if ours else f"It takes: {', '.join(parameters)}."
+    if keyword in ("inplace", "copy") and not ours:
+        advice = "To leave the AnnData as it is, pass `adata.copy()`."
     raise TypeError(f"{function}() has no `{keyword}=`, unlike scanpy's functions. {advice}")
 
 
 def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Check the call, hold BLAS to `n_jobs`, and name bad entries by cell and gene.
+    """Check the call, keep BLAS on our threads, and name bad entries by cell and gene.
 
     The copies that its passes make of slow input end with the call.
     """
@@ -121,9 +111,8 @@ def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
                 _refuse_scanpy_keyword(function.__name__, keyword, parameters)
         if adata.file.is_open:  # Before anndata reads from a changed file, and fails obscurely.
             stamps_of(adata.file["/"])
-        n_jobs: Any = keywords.get("n_jobs")
         try:
-            with limited_blas(count_threads(n_jobs)), keeping_copies():
+            with serial_blas(), keeping_copies():
                 return function(*arguments, **keywords)
         except EntryError as error:
             raise _explain(error, adata) from None

@@ -11,7 +11,6 @@ from .._models.model import Status
 from .arguments import read_labels
 from .entries import open_counts
 from .fitting import FitSettings, describe_fit, prepare_fit
-from .ownership import MODEL
 from .writing import write
 
 
@@ -31,7 +30,7 @@ def store_regression(
     """
     counts = open_counts(adata, "X", allow_fractional=False, n_jobs=None)
     no_split = read_labels(adata, None, "")
-    settings = FitSettings("analytic", "scp.pp.fit_nb", no_split, size_factors, "obs.size_factors")
+    settings = FitSettings("analytic", no_split, size_factors, "obs.size_factors")
     data = prepare_fit(adata, counts, settings)
     all_zero = data.summary.gene_totals[0] == 0
     model = data.model(
@@ -45,4 +44,4 @@ def store_regression(
     model = replace(model, status=np.maximum(model.status, saturated).astype(np.int8))
     notes = {"method": method, "dispersion": "gene", "design": formula}
     record = describe_fit(adata, data, model, settings, **notes)
-    write(adata, {MODEL: record.changes(adata)})
+    write(adata, *record.results(adata))

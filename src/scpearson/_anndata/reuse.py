@@ -12,12 +12,16 @@ from .._blocks.counts import Counts
 from .._blocks.matrices import Matrix, open_matrix
 from .._kernels.compilation import Array
 from .._models.model import Model, Status
-from .._models.supplied import Supplied, Totals, inspect_parameters
+from .._models.supplied import Supplied, inspect_parameters
 from . import schema
-from .arguments import numbers
+from .arguments import gene_dispersions, numbers
 from .entries import Entries, open_counts, read_entries
 
-_ROUNDING = 1e-11
+_ROUNDING = 1e-7  # Stored totals may have been cast to float32.
+_COUNTS_CHANGED = (
+    "The counts have changed since the fit. If they have only moved, say where with `use=`. "
+    f"If not: {schema.REFIT}"
+)
 
 
 class LoadedModel(NamedTuple):
@@ -53,83 +57,53 @@ def mean_matrix(adata: AnnData, mean: Entries | pd.Series) -> Matrix:
     return open_matrix(np.broadcast_to(numbers(mean), adata.shape), str(mean.name))
 
 
-def _first_change(
-    stored: dict[str, pd.Series], found: Totals, total: float, dropped: dict[str, bool]
-) -> str:
-    """Totals may fall only by what the dropped cells or genes held. Says where they do not."""
-    for axis, other, noun, totals in (
-        ("var", "obs", "gene", found.genes),
-        ("obs", "var", "cell", found.cells),
-    ):
-        if (before := stored[axis]) is None or totals is None:
-            continue
-        loss, tolerance = before.to_numpy() - totals, _ROUNDING * before.to_numpy()
-        changed = (-loss if dropped[other] else np.abs(loss)) > tolerance
-        at = changed.argmax() if changed.any() else loss.argmax()
-        known = dropped[other] and stored[other] is not None
-        if changed.any() or (known and loss.sum() > total * (1 + _ROUNDING) - stored[other].sum()):
-            return (
-                f"{noun} {before.index[at]!r} totals {totals[at]:.12g}, not {before.iloc[at]:.12g}"
-            )
-    return ""
-
-
-def _counts_changed(settings: dict[str, Any]) -> str:
-    return (
-        "The counts have changed since the fit. If they have only moved, say where with `use=`. "
-        f"If not: {schema.refit_advice(settings)}"
-    )
-
-
 def _verify_counts(
     adata: AnnData, settings: dict[str, Any], counts: Counts, cell_totals: Any, gene_totals: Array
 ) -> None:
+    """Totals may fall only by what the dropped cells or genes held."""
     n_columns = counts.matrix.shape[1]
-    stored = {axis: schema.read_entry(adata, settings, axis, "total") for axis in ("obs", "var")}
-    cell_totals = cell_totals if n_columns <= settings["n_columns"] else None
-    dropped = {"obs": adata.n_obs < settings["n_obs"], "var": n_columns < settings["n_columns"]}
-    found = Totals(cell_totals, gene_totals[counts.columns])
-    if change := _first_change(stored, found, settings["total"], dropped):
-        raise ValueError(f"In {counts.matrix.place}, {change}. {_counts_changed(settings)}")
+    cells, genes = (
+        schema.read_entry(adata, settings, axis, "total").astype(float) for axis in ("obs", "var")
+    )
+    margins = [("gene", genes, gene_totals[counts.columns], adata.n_obs < settings["n_obs"], cells)]
+    if n_columns <= settings["n_columns"]:  # If not, the genes are among more in raw.
+        margins.append(("cell", cells, cell_totals, n_columns < settings["n_columns"], genes))
+    for noun, stored, found, others_were_dropped, others in margins:
+        loss = stored.to_numpy() - found
+        changed = (-loss if others_were_dropped else np.abs(loss)) > _ROUNDING * stored.to_numpy()
+        dropped = settings["total"] * (1 + 2 * _ROUNDING) - others.sum()
+        if changed.any() or (others_were_dropped and loss.sum() > dropped):
+            at = changed.argmax() if changed.any() else loss.argmax()
+            raise ValueError(
+                f"In {counts.matrix.place}, {noun} {stored.index[at]!r} totals {found[at]:.12g}, "
+                f"not {stored.iloc[at]:.12g}. {_COUNTS_CHANGED}"
+            )
 
 
 def _load_supplied(adata: AnnData, settings: dict[str, Any], counts: Counts) -> LoadedModel:
-    """Supplied matrices are not copied, so a pass must show that they are still the same."""
-    places = {"mean": settings["mean"], "phi": settings.get("entry_dispersion")}
-    places = {name: place for name, place in places.items() if place}
+    """Supplied matrices are read where they are, so a pass checks what they hold now."""
+    places = [settings[key] for key in ("mean", "entry_dispersion") if key in settings]
     again = "Supply it again with `scp.pp.pearson_residuals(mean=...)`, or run `scp.pp.fit_nb`."
     try:
-        matrices = [
-            mean_matrix(adata, read_entries(adata, p, "mean", "var")) for p in places.values()
-        ]
+        matrices = [mean_matrix(adata, read_entries(adata, p, "mean", "var")) for p in places]
     except KeyError:
         raise ValueError(
-            f"The stored model was supplied in {' and '.join(places.values())}, and that is gone. "
-            f"{again}"
+            f"The stored model was supplied in {' and '.join(places)}, and that is gone. {again}"
         ) from None
-    counts, fields = (
-        replace(counts, parameter_matrices=tuple(matrices)),
-        schema.load_fields(adata, settings),
-    )
+    counts = replace(counts, parameter_matrices=tuple(matrices))
+    fields = schema.load_fields(adata, settings)
     genes = np.flatnonzero(fields["status"][0] != Status.not_fitted)
     if not len(genes):
         raise ValueError(f"All these genes were outside the `mask` of the stored model. {again}")
+    if len(places) == 1:
+        gene_dispersions(adata, "phi", "var.nb_phi", genes)
     kind = "phi" if "phi" in settings else "theta"
-    inspection = inspect_parameters(counts, genes, kind)
-    model = Supplied(**fields, n_observed=inspection.n_observed, kind=kind)
-    schema.require_unedited(adata, settings, model)
-    n_genes = settings.get("n_fitted_genes", settings["n_columns"])
-    dropped = {"obs": adata.n_obs < settings["n_obs"], "var": len(genes) < n_genes}
-    for name, place in places.items():
-        entries = {"obs": "size_factor" if name == "mean" else "phi_total", "var": f"{name}_total"}
-        stored = {
-            axis: schema.read_entry(adata, settings, axis, at) for axis, at in entries.items()
-        }
-        total = settings.get(f"{name}_total", np.inf)
-        if change := _first_change(stored, inspection.totals[name], total, dropped):
-            raise ValueError(
-                f"The model in {place} has changed since it was supplied: {change}. {again}"
-            )
+    found, stored = inspect_parameters(counts, genes, kind), fields["size_factors"]
+    fields["size_factors"] = np.where(stored > 0, stored, found.means.cells)
+    fields["status"] = found.status
+    model = Supplied(
+        **fields, n_observed=found.n_observed, mean_totals=found.means.genes, kind=kind
+    )
     return LoadedModel(counts.without_checks(), model, settings)
 
 
@@ -138,13 +112,13 @@ def load_fit(adata: AnnData, use: Any, n_jobs: int | None, *, reuse_model: bool)
     if adata.n_obs < settings["n_obs"] and not reuse_model:
         raise ValueError(
             f"The model was fitted to {settings['n_obs']:,} cells, and {adata.n_obs:,} are left. "
-            f"{schema.refit_advice(settings)} That is right after filtering, and for a "
-            "subclustering. To keep this model, pass reuse_model=True."
+            f"{schema.REFIT} That is right after filtering, and for a subclustering. To keep this "
+            "model, pass reuse_model=True."
         )
     use, fractional = settings["use"] if use is None else use, settings["allow_fractional"]
-    counts = open_counts(adata, use, fractional, n_jobs, _counts_changed(settings))
+    counts = open_counts(adata, use, fractional, n_jobs, _COUNTS_CHANGED)
     counts = replace(counts, verify=partial(_verify_counts, adata, settings, counts))
-    if settings["method"] == "supplied":
+    if "mean" in settings:
         return _load_supplied(adata, settings, counts)
     model = schema.load_regression(adata, settings)
     if settings["size_factors"] == schema.GENE_EXPRESSION_TOTAL:
@@ -153,7 +127,7 @@ def load_fit(adata: AnnData, use: Any, n_jobs: int | None, *, reuse_model: bool)
 
 
 def mean_counts(adata: AnnData, fitted: LoadedModel) -> Array:
-    """Each gene's mean under the model, from its stored totals. It may have had more cells."""
-    totals = schema.read_entry(adata, fitted.settings, "var", "mean_total")
-    totals = schema.read_entry(adata, fitted.settings, "var", "total") if totals is None else totals
-    return totals.to_numpy() / max(fitted.model.n_cells + fitted.settings["n_obs"] - adata.n_obs, 1)
+    """Each gene's mean under the model, which may have had more cells."""
+    totals = schema.read_entry(adata, fitted.settings, "var", "total").to_numpy(float)
+    n_fitted = max(fitted.model.n_cells + fitted.settings["n_obs"] - adata.n_obs, 1)
+    return fitted.model.mean_counts(totals / n_fitted)

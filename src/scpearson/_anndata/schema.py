@@ -1,6 +1,6 @@
 """The stored model: where each array goes, and how it comes back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any
@@ -10,19 +10,19 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from .._blocks.resources import serial_blas
 from .._kernels.compilation import Array
 from .._models.design import Design
 from .._models.model import Model, Status
 from .._models.regression import Regression
 from .._version import __version__
-from .ownership import MODEL, constant_column, further_entries
-from .places import Place, exists, in_memory, keys, read, read_record
-from .writing import Changes, without_earlier
+from .migration import settings_of_format_1
+from .places import Place, exists, in_memory, read, read_record
+from .writing import Changes, Result, listed
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # As sources of size factors: a cell's total over some of its features, or that of its means.
 GENE_EXPRESSION_TOTAL, SELECTED_GENES, MEAN_TOTAL = "gene expression", "selected genes", "means"
+REFIT = "Fit again with `scp.pp.recipe` or `scp.pp.fit_nb`."
 _STATUS_NAMES = [status.name for status in Status]
 _VECTORS, _MATRICES = ("phi", "phi_raw", "slope"), ("coefficients", "absent")
 _DEFAULT_SETTINGS = {
@@ -40,38 +40,13 @@ def collapsed(values: Array) -> Any:
     return float(values[0]) if (values == values[0]).all() else values.copy()
 
 
-@serial_blas()
-def checksum(rows: Any) -> Array:
-    """A number for each row, which stays with its cell or gene and shows if the row was edited."""
-    return rows @ np.sqrt(np.arange(2, rows.shape[1] + 2))
-
-
-def _bounded(values: Array) -> Array:
-    """Positive and finite, in place, so that no term of a checksum cancels or drowns the others."""
-    values += 1
-    return np.fmin(np.abs(values, out=values), 1e6, out=values)
-
-
-def _checksums(model: Model) -> dict[str, Array]:
-    arrays = model.stored_arrays()
-    designs = [] if model.design is None else [model.design.matrix]
-    designs += [arrays["levels"]] if "levels" in arrays else []
-    by_cell = checksum(np.column_stack([np.log(model.size_factors + 1e-300), model.split]))
-    by_cell += sum(checksum(design.arcsinh()) for design in designs)
-    per_gene = [model.phi, model.status, *(arrays[n] for n in ("slope", *_MATRICES) if n in arrays)]
-    by_gene = np.vstack([each.reshape(-1, model.n_genes) for each in per_gene], dtype=np.float64)
-    shared = checksum(_bounded(model.residual_settings.flatten())[None])
-    return {"obs": by_cell, "var": checksum(_bounded(by_gene).T) + shared}
-
-
 @dataclass(frozen=True)
 class ModelRecord:
     """A model on its way into an AnnData."""
 
     model: Model
-    settings: dict[str, Any]  # at least "method", "use", "call" and "n_columns"
+    settings: dict[str, Any]  # at least "method", "use" and "n_columns"
     entries: Changes  # further `nb_*` entries that it needs, among them the totals of the counts
-    inputs: Changes = field(default_factory=dict)  # supplied values that had no place of their own
 
     @cached_property
     def _arrays(self) -> Changes:
@@ -80,7 +55,6 @@ class ModelRecord:
         arrays: dict[tuple[str, str], Any] = {
             ("obs", "size_factor"): model.size_factors,
             ("var", "status"): pd.Categorical.from_codes(_overall(model.status), _STATUS_NAMES),
-            **{(axis, "checksum"): values for axis, values in _checksums(model).items()},
         }
         if is_split:
             arrays["obs", "split"], arrays["varm", "status"] = model.split, model.status.T
@@ -98,16 +72,16 @@ class ModelRecord:
     @cached_property
     def id(self) -> str:
         """Made from the content, so that the same fit writes the same file."""
-        digest = blake2b(self.settings["method"].encode(), digest_size=8)
+        model, digest = self.model, blake2b(self.settings["method"].encode(), digest_size=8)
+        digest.update(model.residual_settings.tobytes())
         for place, values in (self._arrays | self.entries).items():
-            if place.key.endswith(("checksum", "total")):
-                digest.update(np.ascontiguousarray(values).data)
+            if isinstance(values, np.ndarray) and (place in self._arrays or "total" in place.key):
+                digest.update(values.tobytes())
         return digest.hexdigest()
 
     @cached_property
     def record(self) -> dict[str, Any]:
         model = self.model
-        ids = Place("obs", "nb_fit_id"), Place("var", "nb_fit_id")
         record = {
             **_DEFAULT_SETTINGS,
             **self.settings,
@@ -117,7 +91,6 @@ class ModelRecord:
             "clip": collapsed(model.clip),
             "variance_floor": collapsed(model.floor),
             "amplification": model.amplification,
-            "entries": sorted(map(str, [*ids, *self._arrays, *self.entries])),
             "format_version": FORMAT_VERSION,
             "version": __version__,
         }
@@ -127,17 +100,25 @@ class ModelRecord:
             record["design_columns"] = list(model.design.columns)
         return record
 
-    def changes(self, adata: AnnData) -> Changes:
-        """They replace whatever an earlier fit left, but for what this one reads."""
-        ids = {
-            Place(axis, "nb_fit_id"): constant_column(self.id, n)
-            for axis, n in zip(("obs", "var"), adata.shape, strict=True)
-        }
+    def results(self, adata: AnnData) -> list[Result]:
+        """The model, and the end of the default residuals and check if those are of other cells."""
+        ids = pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [self.id])
+        entries = {Place("obs", "nb_fit_id"): ids, **self.entries, **self._arrays}
         in_use = [self.settings.get(key) for key in ("use", "mean", "entry_dispersion")]
-        earlier = {p: None for p in without_earlier(adata, MODEL) if str(p) not in in_use}
-        own = ids | self.entries | self._arrays | self.inputs
-        own |= further_entries(own, adata.n_obs)
-        return earlier | own | {Place("uns", "nb"): self.record}
+        results = [Result("model", "nb", self.record, entries, in_use)]
+        # Some records count the empty cells, and some do not.
+        least = min(np.count_nonzero(entries[Place("obs", "nb_total")]), self.model.n_cells)
+        for kind, key in (("residuals", "pearson_residuals"), ("check", "fit_check")):
+            if key in listed(adata, kind):
+                is_as_many = least <= read_record(adata, key).get("n_obs", -1) <= adata.n_obs
+                if not is_as_many or len(_fit_ids(adata)) > 1:
+                    results.append(Result(kind, key, None, kept=in_use))
+        return results
+
+
+def _fit_ids(adata: AnnData) -> set[Any]:
+    place = Place("obs", "nb_fit_id")
+    return set(read(adata, place).astype("category").unique()) if exists(adata, place) else set()
 
 
 def _overall(status: Array) -> Array:
@@ -147,61 +128,40 @@ def _overall(status: Array) -> Array:
     return np.where(lacking.all(axis=0), Status.all_zero, worst)
 
 
-def _from_format_1(settings: dict[str, Any]) -> dict[str, Any]:
-    """It has no checksums or grand total, and its recipes stored the model of their PCA."""
-    call = f"fit_nb(adata, method={settings['method']!r}"
-    if "flavor" in settings:
-        call = f"recipe(adata, flavor={settings['flavor']!r}"
-    elif settings["method"] in ("supplied", "pydeseq2"):
-        call = "fit_nb(adata"
-    settings = {"entries" if key == "pieces" else key: value for key, value in settings.items()}
-    sources = {"size_factors": MEAN_TOTAL} if settings["method"] == "supplied" else {}
-    return (
-        settings | sources | {"amplification": 1.0, "total": np.inf, "call": f"scp.pp.{call}, ...)"}
-    )
-
-
-def refit_advice(settings: dict[str, Any]) -> str:
-    return f"Fit again with `{settings.get('call', 'scp.pp.fit_nb')}`."
-
-
 def load_settings(adata: AnnData) -> dict[str, Any]:
-    """`uns["nb"]`, once it is clear that the AnnData holds all of exactly one model."""
-    ids: set[Any] = set()
-    for axis in ("obs", "var"):
-        if "nb_fit_id" in keys(adata, axis):
-            ids.update(read(adata, Place(axis, "nb_fit_id")).astype("category").unique())
-    settings = read_record(adata, "nb")
+    """`uns["nb"]`, once it is clear that all these cells were fitted together."""
+    settings, ids = read_record(adata, "nb"), _fit_ids(adata)
     if settings.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(
             f"This model was stored by scpearson {settings['version']}. Upgrade to open it."
         )
-    settings = _from_format_1(settings) if settings.get("format_version") == 1 else settings
-    refit = refit_advice(settings)
     if len(ids) > 1:
         raise ValueError(
-            "The cells or genes of this AnnData come from different fits, as after a `concat`. "
-            f"{refit} The `split_by` of `fit_nb` gives each sample a model of its own."
+            f"The cells of this AnnData come from different fits, as after a `concat`. {REFIT}"
         )
-    if not {"entries", "fit_id"} <= set(settings):
+    if "fit_id" not in settings:
         raise ValueError(
-            f"`uns['nb']` is gone, as after a `concat`, so the model is incomplete. {refit}"
+            f"`uns['nb']` is gone, as after a `concat`, so the model is incomplete. {REFIT}"
             if ids
             else "There is no fitted model. Run `scp.pp.recipe` or `scp.pp.fit_nb` first."
         )
-    if missing := [each for each in settings["entries"] if not exists(adata, Place.of(each))]:
-        raise ValueError(f"The stored model is incomplete: it lacks {', '.join(missing)}. {refit}")
-    if ids != {settings["fit_id"]} or adata.n_obs > settings["n_obs"]:
+    has_grown = adata.n_obs > settings["n_obs"] or adata.n_vars > settings["n_columns"]
+    if has_grown or ids - {settings["fit_id"]}:
         raise ValueError(
-            f"This AnnData has cells that its model was not fitted to, as after a `concat`. {refit}"
+            "This AnnData has cells or genes that its model was not fitted to, as after a "
+            f"`concat`. {REFIT}"
         )
-    return settings
+    return settings_of_format_1(settings) if settings["format_version"] == 1 else settings
 
 
 def read_entry(adata: AnnData, settings: dict[str, Any], container: str, name: str) -> Any:
     """One `nb_*` entry of the model, or None if it has no such entry."""
     place = Place(container, f"nb_{name}")
-    return in_memory(read(adata, place)) if str(place) in settings["entries"] else None
+    if str(place) not in settings["entries"]:
+        return None
+    if not exists(adata, place):
+        raise ValueError(f"The stored model is incomplete: it lacks {place}. {REFIT}")
+    return in_memory(read(adata, place))
 
 
 def load_fields(adata: AnnData, settings: dict[str, Any]) -> dict[str, Any]:
@@ -215,7 +175,8 @@ def load_fields(adata: AnnData, settings: dict[str, Any]) -> dict[str, Any]:
             values = values.astype("category").cat.set_categories(_STATUS_NAMES).cat.codes
         if values is not None:
             shape = (n_splits, -1) if name in _MATRICES else (-1,)
-            fields[name] = np.asarray(values).T.reshape(*shape, adata.n_vars).copy()
+            dtype = {"status": np.int8, "absent": bool}.get(name, np.float64)
+            fields[name] = np.asarray(values, dtype).T.reshape(*shape, adata.n_vars).copy()
     if (levels := read_entry(adata, settings, "obsm", "levels")) is not None:
         fields["levels"] = sparse.csr_array(levels)
         fields["levels"].check_format(full_check=True)
@@ -233,26 +194,11 @@ def load_fields(adata: AnnData, settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _edited(settings: dict[str, Any], where: str) -> ValueError:
-    return ValueError(
-        f"The `nb_*` entries of the stored model have been changed{where}. "
-        f"{refit_advice(settings)} To use values of your own, pass them to the fit as "
-        "`size_factors`, `phi` or `clip`."
-    )
-
-
-def require_unedited(adata: AnnData, settings: dict[str, Any], model: Model) -> None:
-    with np.errstate(invalid="ignore"):
-        checksums = _checksums(model)
-    for axis, found in checksums.items():
-        stored = read_entry(adata, settings, axis, "checksum")
-        if stored is not None and not (same := np.isclose(found, stored, 1e-12, 1e-9)).all():
-            raise _edited(settings, f", first for {stored.index[same.argmin()]!r} in {axis}")
-
-
 def load_regression(adata: AnnData, settings: dict[str, Any]) -> Regression:
     model = Regression(**load_fields(adata, settings))
     if not model.is_consistent:
-        raise _edited(settings, "")
-    require_unedited(adata, settings, model)
+        raise ValueError(
+            "The `nb_*` entries make no model: a shape differs from the fit's, a coefficient is "
+            f"NaN, or a size factor or φ is negative or not finite. Put that right, or: {REFIT}"
+        )
     return model

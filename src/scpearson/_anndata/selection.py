@@ -15,7 +15,7 @@ from .genes import expression_features
 from .places import Place, annotations, keys, read_record
 from .reuse import LoadedModel
 from .schema import GENE_EXPRESSION_TOTAL, collapsed
-from .writing import Changes, columns, without_earlier
+from .writing import Changes, Result, columns
 
 # Columns of scanpy's selections, which would pass for part of this one.
 _STALE = "highly_variable_nbatches", "highly_variable_intersection"
@@ -29,15 +29,13 @@ class Selection(NamedTuple):
     def genes(self) -> Array:
         return np.flatnonzero(self.table["highly_variable"])
 
-    def results(self, adata: AnnData, key: str = "hvg") -> dict[str, Changes]:
-        owner, table = f"selection {key}", self.table
-        changes = without_earlier(adata, owner)
-        if key == "hvg":
-            changes |= {Place("var", name): None for name in _STALE}
-        else:
+    def result(self, key: str = "hvg") -> Result:
+        table = self.table
+        stale: Changes = {Place("var", name): None for name in _STALE if key == "hvg"}
+        if key != "hvg":
             table = table.add_prefix(f"{key}_")
             table.columns = [name.replace(f"{key}_highly_variable", key) for name in table]
-        return {owner: changes | columns(table) | {Place("uns", key): self.record}}
+        return Result("selection", key, self.record, stale | columns(table))
 
 
 def _candidates(adata: AnnData, mask: Array | None) -> Array:
@@ -49,7 +47,7 @@ def _candidates(adata: AnnData, mask: Array | None) -> Array:
 
 def _deviance(fitted: LoadedModel, steps: Steps) -> Array:
     counts, model, settings = fitted
-    if settings["method"] == "supplied" or (model.design and len(model.design.columns) > 1):
+    if not model.has_one_rate_per_gene:
         raise ValueError(
             "The deviance is taken from one rate per gene, as in scry, so it cannot follow a "
             "design or supplied means. Run `scp.pp.fit_nb` without those, and pass groups as "
@@ -115,20 +113,16 @@ def select(
 
 def _is_of_other_cells(adata: AnnData, fitted: LoadedModel) -> bool:
     record, var = read_record(adata, "hvg"), annotations(adata, "var")
-    is_ours = "fit_id" in record or (
-        not record and "residual_variances" in var
-    )  # as after a concat
-    if not is_ours or record.get("fit_id") == fitted.settings["fit_id"]:
+    if record.get("fit_id") == fitted.settings["fit_id"] or (record and "fit_id" not in record):
         return False
-    if (
-        "highly_variable_rank" not in var
-        or var["highly_variable_rank"][var["highly_variable"].eq(True)].isna().any()
-    ):
+    if not {"residual_variances", "highly_variable_rank", "means"} <= set(var):
+        return False
+    if var["highly_variable_rank"][var["highly_variable"].eq(True)].isna().any():
         return False  # The user has replaced it.
     if "n_obs" in record:
         return record["n_obs"] != adata.n_obs
-    # Without a count of the cells, as in format 1, their means show them.
-    return "means" in var and not np.allclose(var["means"], var["nb_total"] / fitted.model.n_cells)
+    # After a `concat`, and in format 1, only the genes' shares of the counts show the cells.
+    return not np.allclose(*(var[name] / var[name].sum() for name in ("means", "nb_total")))
 
 
 def default_mask(adata: AnnData, fitted: LoadedModel) -> Any:

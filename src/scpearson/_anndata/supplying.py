@@ -9,7 +9,6 @@ from anndata import AnnData
 
 from .._blocks.counts import Counts
 from .._kernels.compilation import Array
-from .._models.model import Status
 from .._models.supplied import Supplied, inspect_parameters
 from . import arguments
 from .designs import read_design
@@ -93,40 +92,32 @@ def supply(
     else:
         gene_phi = arguments.gene_dispersions(adata, kind, dispersion, genes)
     counts = replace(counts, parameter_matrices=tuple(matrices))
-    totals, n_observed = inspect_parameters(counts, genes, kind)
-
-    status = np.full(adata.n_vars, Status.not_fitted, np.int8)
-    status[genes] = np.where(n_observed[genes] > 0, Status.ok, Status.all_zero)
+    found = inspect_parameters(counts, genes, kind)
     model = Supplied(
-        size_factors=totals["mean"].cells,
+        size_factors=found.means.cells,
         split=np.zeros(adata.n_obs, np.int32),
         phi=gene_phi[None],
-        status=status[None],
+        status=found.status,
         floor=np.zeros(1),
         clip=np.full(1, clip or np.inf),
         amplification=amplification,
-        design=None if pending is None else pending.build(totals["mean"].cells > 0),
+        design=None if pending is None else pending.build(found.means.cells > 0),
         rank=rank,
-        n_observed=n_observed,
+        n_observed=found.n_observed,
+        mean_totals=found.means.genes,
         kind=kind,
     )
-    entries = {
-        Place("obs", "nb_total"): totals["counts"].cells,
-        Place("var", "nb_total"): totals["counts"].genes[counts.columns],
-        Place("var", "nb_mean_total"): totals["mean"].genes,
+    totals = {
+        Place("obs", "nb_total"): found.counts.cells,
+        Place("var", "nb_total"): found.counts.genes,
     }
-    if "phi" in totals:
-        entries[Place("obs", "nb_phi_total")], entries[Place("var", "nb_phi_total")] = totals["phi"]
     settings |= {
         "method": "supplied",
-        "call": "scp.pp.pearson_residuals(adata, mean=...)",
         "use": counts.matrix.place,
         "allow_fractional": counts.allows_fractional,
         "size_factors": MEAN_TOTAL,
         "design": "" if pending is None else pending.text,
         "n_columns": counts.matrix.shape[1],
-        "n_fitted_genes": len(genes),
-        **{f"{name}_total": float(t.cells.sum()) for name, t in totals.items() if name != "counts"},
     }
-    record = ModelRecord(model, settings, entries, inputs)
+    record = ModelRecord(model, settings, totals | inputs)
     return Supply(LoadedModel(counts, model, record.record | sources), record)

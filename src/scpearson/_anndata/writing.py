@@ -1,50 +1,73 @@
-"""The one way into an AnnData. It replaces only what the same result wrote before."""
+"""The one way into an AnnData.
 
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+Each result has a record in `.uns`, with its `kind` and its `entries`. Names that say what they
+hold are ours, and are replaced without asking. Any other entry is replaced only if a record of the
+same kind lists it.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 from anndata import AnnData
 
-from .lazy import set_annotations
-from .ownership import MODEL, PCA, SELECTION, Owners, read_owners, record_owners
-from .places import Place, exists, parse, read_record
+from .migration import upgraded_records
+from .places import Place, exists, in_memory, parse, read_record
 
 Changes: TypeAlias = dict[Place, Any]  # None removes an entry
 
-_NOT_OURS = "data that scpearson did not write, or whose record a `concat` has dropped"
-_RESERVED = "nb", "hvg", "pca", "PCs", "lm", "projection", "fit_check", "scpearson"
-# scanpy's own names for these results, which it too replaces without asking.
-_STANDARD = {
-    SELECTION: "uns.hvg var.means var.variances var.residual_variances var.highly_variable "
+_RESERVED = "nb", "hvg", "pca", "PCs", "lm", "projection", "fit_check"
+_OUR_NAMES = {
+    "model": "uns.nb obs.nb_* var.nb_* obsm.nb_* varm.nb_*",
+    "residuals": "*.pearson_residuals*",
+    "linear": "uns.lm *.lm_*",
+    "linear residuals": "*.lm_*",
+    "check": "obs.fit_mean_square",
+    "selection": "uns.hvg var.means var.variances var.residual_variances var.highly_variable "
     "var.highly_variable_rank var.highly_variable_nbatches var.highly_variable_intersection",
-    PCA: "uns.pca obsm.X_pca varm.PCs obsm.pca varm.pca",
+    "pca": "uns.pca obsm.X_pca varm.PCs obsm.pca varm.pca var.pca_center",
 }
 
 
-def without_earlier(adata: AnnData, owner: str) -> Changes:
-    """The changes that remove all that `owner` wrote."""
-    return {place: None for place, own in read_owners(adata).items() if own == owner}
+class Result(NamedTuple):
+    """It takes the place of the result of its kind under `uns[key]`, and of all its entries."""
+
+    kind: str
+    key: str
+    record: dict[str, Any] | None  # None leaves no record
+    entries: Mapping[Place, Any] = {}
+    kept: Collection[Any] = ()  # places that stay as they are, if the earlier result has them
 
 
-def _is_foreign(adata: AnnData, owners: Owners, owner: str, place: Place) -> bool:
-    is_standard = str(place) in _STANDARD.get(owner, "").split()
-    return exists(adata, place) and owners.get(place) != owner and not is_standard
+def layer_result(kind: str, place: Place, values: Any) -> Result:
+    """A layer that comes beside another result, and outlives it."""
+    return Result(kind, f"{place.key}_layer", {}, {place: values})
 
 
-def _require_own(adata: AnnData, owners: Owners, owner: str, places: Iterable[Place]) -> None:
+def listed(adata: AnnData, kind: str, upgrades: Changes | None = None) -> dict[str, list[Place]]:
+    """The entries of each record of one kind, by its key."""
+    upgrades = upgraded_records(adata) if upgrades is None else upgrades
+    records = dict(adata.uns) | {place.key: record for place, record in upgrades.items()}
+    return {
+        key: [Place.of(entry) for entry in in_memory(record["entries"])]
+        for key, record in records.items()
+        if isinstance(record, dict) and "entries" in record and str(record.get("kind")) == kind
+    }
+
+
+def require_replaceable(adata: AnnData, kind: str, places: Iterable[Place]) -> None:
+    records, patterns = listed(adata, kind), _OUR_NAMES.get(kind, "").split()
+    own = {Place("uns", key) for key in records}.union(*records.values())
     for place in places:
-        if _is_foreign(adata, owners, owner, place):
-            holds = "another result" if place in owners else _NOT_OURS
-            other_name = "" if owner == MODEL else ", or give the result another name"
+        is_ours = place in own or any(fnmatchcase(str(place), each) for each in patterns)
+        if exists(adata, place) and not is_ours:
+            other_name = "" if kind == "model" else ", or give the result another name"
             raise ValueError(
-                f"This would overwrite `adata.{place.container}[{place.key!r}]`, which holds "
-                f"{holds}. Rename or delete that entry{other_name}."
+                f"This would overwrite `adata.{place.container}[{place.key!r}]`, and no record in "
+                f"`.uns` shows that it holds the same kind of result. Rename or delete that "
+                f"entry{other_name}."
             )
-
-
-def require_replaceable(adata: AnnData, owner: str, places: Iterable[Place]) -> None:
-    _require_own(adata, read_owners(adata), owner, places)
 
 
 def require_writable(adata: AnnData) -> None:
@@ -73,32 +96,48 @@ def destination(
         raise ValueError(
             f"`{argument}`: scpearson uses the name {place.key!r} itself. Choose another."
         )
-    model = read_record(adata, "nb")
-    if str(place) in map(str, [*inputs, model.get("use")]):
+    if str(place) in map(str, [*inputs, read_record(adata, "nb").get("use")]):
         raise ValueError(f"`{argument}` would overwrite the input in {place}. Choose another name.")
     return place
 
 
-def write(adata: AnnData, results: dict[str, Changes]) -> None:
-    """Apply all the changes of one call, by owner, once nothing else can fail any more."""
-    owners = read_owners(adata)
-    changes: Changes = {}
-    for owner, own in results.items():
-        _require_own(adata, owners, owner, (p for p, value in own.items() if value is not None))
-        own = {p: v for p, v in own.items() if not _is_foreign(adata, owners, owner, p)}
-        changes |= own
-        owners |= dict.fromkeys(own, owner)
-    for axis in ("obs", "var"):
-        set_annotations(adata, axis, {p.key: v for p, v in changes.items() if p.container == axis})
-    for (container, key), value in changes.items():
-        if container in ("obs", "var"):
-            continue
-        holder = getattr(adata, container)
+def _load_obs(adata: AnnData) -> None:
+    """scanpy's clustering and plots need obs as a DataFrame. But var must stay lazy.
+
+    anndata empties a target before it writes, so writing lazy data over its source destroys it.
+    It refuses to write only while obs or var is still lazy.
+    """
+    if not isinstance(adata.obs, pd.DataFrame) and not isinstance(adata.var, pd.DataFrame):
+        adata.obs = adata.obs.to_memory()
+        numbers, names = adata.var.index_dim, adata.var.true_index_dim
+        if numbers != names:  # Under `load_annotation_index=False`, the genes need names too.
+            adata.var = adata.var.ds.compute().swap_dims({numbers: names}).drop_vars(numbers)
+
+
+def write(adata: AnnData, *results: Result) -> None:
+    """Store all the results of one call, once nothing else can fail any more."""
+    upgrades = upgraded_records(adata)
+    changes = dict(upgrades)
+    for kind, key, record, entries, kept in results:
+        earlier = listed(adata, kind, upgrades).get(key, [])
+        written = [place for place, value in entries.items() if value is not None]
+        require_replaceable(adata, kind, written + [Place("uns", key)] * (record is not None))
+        staying = [p for p in earlier if str(p) in map(str, kept) and exists(adata, p)]
+        if record is not None:
+            record = record | {"kind": kind, "entries": sorted(map(str, {*written, *staying}))}
+        changes |= {place: None for place in earlier if place not in staying}
+        changes |= {**entries, Place("uns", key): record}
+
+    if adata.is_view:  # Setting a whole attribute makes it a copy, and spares its parent.
+        adata.obs = adata.obs.copy()
+    _load_obs(adata)
+    for place, value in changes.items():
+        holder = getattr(adata, place.container)
         if value is not None:
-            holder[key] = value
-        elif key in holder:
-            del holder[key]
-    record_owners(adata, {p: own for p, own in owners.items() if changes.get(p, True) is not None})
+            holder[place.key] = value
+        elif exists(adata, place):
+            is_lazy = place.container in ("obs", "var") and not isinstance(holder, pd.DataFrame)
+            del (holder.ds if is_lazy else holder)[place.key]
 
 
 def columns(table: pd.DataFrame, prefix: str = "") -> Changes:

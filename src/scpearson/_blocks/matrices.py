@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from copy import copy
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -43,7 +44,7 @@ class Matrix(ABC):
     is_slow = False  # Reading it again costs more than reading a compact copy.
     by_column = False  # Any of its rows cost a reading of all.
     is_portable = True  # A cluster's workers can read their own rows of it.
-    is_reused = False  # The call makes several passes over it.
+    is_reused = False  # It is slow, and the call makes several passes over it.
     rows_per_read = 1  # Reads should start at multiples of this.
 
     def __init__(self, source: Any, place: str) -> None:
@@ -66,23 +67,23 @@ class Matrix(ABC):
 
         If it is slow, the next pass makes a compact copy, which lasts for the public call.
         """
-        self.is_reused = True
-        return self
+        if self.is_reused or not self.is_slow:
+            return self
+        reused = copy(self)
+        reused.is_reused = True
+        return reused
 
     def bytes_before(self, rows: slice) -> Array:
         """The size of all that precedes each of `rows`, and their end."""
         return np.arange(rows.start, rows.stop + 1) * self.row_bytes
 
-    def _attach(self, source: Any) -> Any:
-        """One of the arrays that hold the matrix: NumPy's, HDF5's or zarr's."""
-        array = portable(source)
+    def _describe(self, array: Any) -> None:
+        """From the array that holds the values: NumPy's, HDF5's or zarr's."""
         self.in_memory = isinstance(array, np.ndarray)
-        if not isinstance(array, FileArray):
-            self.is_slow = not self.in_memory
-            return array
-        self.is_slow |= bool(array.filters) or not self.is_sparse
-        self.is_portable &= array.path is not None
-        return array
+        self.is_slow = not self.in_memory
+        if isinstance(array, FileArray):
+            self.is_slow = bool(array.filters) or not self.is_sparse
+            self.is_portable = array.path is not None and not self.by_column
 
     def _damaged(self, fault: str) -> ValueError:
         return ValueError(
@@ -104,7 +105,8 @@ class DenseMatrix(Matrix):
 
     def __init__(self, source: Any, place: str) -> None:
         super().__init__(source, place)
-        self.array = self._attach(source)
+        self.array = portable(source)
+        self._describe(self.array)
         if getattr(self.array, "chunks", None) and getattr(self.array, "filters", None) != []:
             self.rows_per_read = self.array.chunks[0]  # Compressed chunks are inflated whole.
 
@@ -112,9 +114,9 @@ class DenseMatrix(Matrix):
         values = np.asarray(self.array[rows])
         dtype = float_type(values.dtype)
         if values.strides[1] > values.strides[0] > 0 and values.dtype == dtype:
-            copy: Array = np.empty(values.shape, dtype)
-            kernels.copy_in_tiles(values, copy)
-            values = copy
+            by_rows: Array = np.empty(values.shape, dtype)
+            kernels.copy_in_tiles(values, by_rows)
+            values = by_rows
         return frozen(values, dtype)
 
 
@@ -125,9 +127,10 @@ class _CompressedMatrix(Matrix):
         super().__init__(source, place)
         self.n_lines = self.shape[source.format == "csc"]
         self._indptr, self.indices, self.data = (
-            self._attach(getattr(source, name) if sparse.issparse(source) else source.group[name])
+            portable(getattr(source, name) if sparse.issparse(source) else source.group[name])
             for name in ("indptr", "indices", "data")
         )
+        self._describe(self.data)
         self.row_bytes = int(self.indptr[-1]) * (4 + self.itemsize) // max(self.shape[0], 1) + 1
 
     @cached_property

@@ -75,12 +75,11 @@ def _readable(matrices: Sequence[Matrix], n_threads: int) -> Iterator[tuple[list
                 stamp.check(by_path=client is not None)
 
     def source(matrix: Matrix) -> Matrix:
-        is_worth_a_copy = matrix.is_slow and matrix.is_reused
-        if client and is_worth_a_copy:
+        if client and matrix.is_reused:
             from .chunks import cluster_copy
 
             return copies.of(matrix, partial(cluster_copy, client=client))
-        if not client and (is_worth_a_copy or matrix.by_column):
+        if not client and (matrix.is_reused or matrix.by_column):
             return copies.of(matrix, partial(local_copy, n_threads=n_threads))
         return matrix
 

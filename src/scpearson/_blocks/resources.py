@@ -3,13 +3,14 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import repeat
 from numbers import Integral
 from pathlib import Path
-from threading import Lock, Thread, get_ident
+from threading import Lock
 from typing import Any, TypeVar
 
 import psutil
@@ -118,67 +119,43 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _BlasLimits:
-    """The lowest limit that any caller needs holds, and the last to leave restores the original."""
-
-    def __init__(self) -> None:
-        self.lock = Lock()
-        self.requests: list[tuple[int, int]] = []  # a thread, and its limit
-        self.originals: list[int] = []
-        if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at that moment.
-            os.register_at_fork(after_in_child=lambda: setattr(self, "lock", Lock()))
-
-    def set_in_this_thread(self, *limits: int) -> None:
-        # threadpoolctl obeys only one thread until that leaves a `with`, even one over no library.
-        with _blas().select(user_api=[]).limit():
-            for library, original in zip(_blas().lib_controllers, self.originals, strict=True):
-                if library.num_threads != (wanted := min([original, *limits])):
-                    library.set_num_threads(wanted)
-
-    def _apply(self) -> None:
-        own = [limit for thread, limit in self.requests if thread == get_ident()]
-        self.set_in_this_thread(*own)
-        if len(own) < len(self.requests):
-            # Some libraries keep a limit for each thread. This one must not keep those of others.
-            other = Thread(target=self.set_in_this_thread, args=[n for _, n in self.requests])
-            other.start()
-            other.join()
-
-    @contextmanager
-    def __call__(self, n_threads: int) -> Iterator[None]:
-        request = get_ident(), n_threads
-        with self.lock:
-            if not self.requests:
-                self.originals = [library.num_threads or 1 for library in _blas().lib_controllers]
-            self.requests.append(request)
-            self._apply()
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.requests.remove(request)
-                self._apply()
+def _set_blas_threads(numbers: Iterable[int] = repeat(1)) -> None:
+    # threadpoolctl obeys only one thread until that leaves a `with`, even one over no library.
+    with _blas().select(user_api=[]).limit():
+        for library, number in zip(_blas().lib_controllers, numbers, strict=False):
+            library.set_num_threads(number)
 
 
-limited_blas = _BlasLimits()
+_blas_users: list[list[int]] = []  # for each, the numbers of threads to restore
+_blas_lock = Lock()
+if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at that moment.
+    os.register_at_fork(after_in_child=lambda: globals().update(_blas_lock=Lock()))
 
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """BLAS threads spin for a while after each call, however small, and so take cores from ours."""
-    with limited_blas(1):
+    """Our threads do the work. BLAS's own spin after each call, and so take cores from them."""
+    with _blas_lock:
+        present = [library.num_threads or 1 for library in _blas().lib_controllers]
+        _blas_users.append(_blas_users[0] if _blas_users else present)
+        _set_blas_threads()
+    try:
         yield
+    finally:
+        with _blas_lock:
+            original = _blas_users.pop()
+            if not _blas_users:
+                _set_blas_threads(original)
 
 
 @contextmanager
 def thread_pool(n_threads: int) -> Iterator[ThreadPoolExecutor]:
-    """Threads with a serial BLAS. On leaving, work that has not begun is dropped."""
-    with serial_blas():
-        pool = ThreadPoolExecutor(n_threads, "scpearson", limited_blas.set_in_this_thread, (1,))
-        try:
-            yield pool
-        finally:
-            pool.shutdown(cancel_futures=True)
+    """On leaving, work that has not begun is dropped."""
+    pool = ThreadPoolExecutor(n_threads, "scpearson", _set_blas_threads)  # Some keep one a thread.
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def map_threads(

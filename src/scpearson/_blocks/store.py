@@ -124,7 +124,7 @@ def local_copy(matrix: Matrix, n_threads: int) -> Iterator[Matrix]:
     is_split = matrix.chunks.shape[1] > 1 if isinstance(matrix, DaskMatrix) else matrix.by_column
     tiles: list[Tile] = []
     with Spool(min(settings.cache_bytes, available_memory() // 4)) as spool:
-        spool.callback(tiles.clear)  # A traceback may go on referring to them.
+        spool.callback(tiles.clear)  # Also after an error, whose traceback would keep them.
         try:
             (_copy_by_columns if is_split else _copy_by_rows)(matrix, spool, tiles, n_threads)
         except NoRoomError:

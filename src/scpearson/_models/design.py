@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import linalg, sparse
 
 from .._blocks.parts import from_scipy, slice_rows
-from .._blocks.resources import require_memory, serial_blas
+from .._blocks.resources import require_memory
 from .._kernels import least_squares as kernels
 from .._kernels.compilation import Array
 from .._kernels.least_squares import Grouped
@@ -200,7 +200,6 @@ def _dependencies(matrix: sparse.csc_array, wanted: Array) -> Array:
     return combinations
 
 
-@serial_blas()
 def _centre(design: Design) -> Centred | None:
     """Write each column as a large constant part plus deviations, and cancel the constant parts
     that the other columns span. Ordinary designs have none, and give None."""
@@ -231,7 +230,6 @@ def _centre(design: Design) -> Centred | None:
 class LeastSquares:
     """One factorisation, for all genes that share the cells' `weights`."""
 
-    @serial_blas()
     def __init__(self, design: Design, weights: Array) -> None:
         design, transform = design.centred
         triangle = kernels.factorise(design.grouped, np.array(weights, np.float64)).triangle

@@ -70,6 +70,15 @@ class Model(ABC):
         return None
 
     @property
+    def has_one_rate_per_gene(self) -> bool:
+        """In each split: the means follow from depth alone."""
+        return False
+
+    def mean_counts(self, observed: Array) -> Array:
+        """Each gene's mean μ, given its mean count. A fit makes the two equal."""
+        return observed
+
+    @property
     def row_bytes(self) -> int:
         """The work space that `parameters` needs for a cell."""
         return 0

@@ -46,6 +46,7 @@ class Regression(Model):
             len(self.floor) == len(self.status) == self.n_splits
             and 0 <= self.split.min() <= self.split.max() < self.n_splits
             and self.coefficients.shape[1] == n_columns
+            and not np.isnan(self.coefficients).any()
             and (self.slope is None or self.slope.shape == self.phi.shape)
             and (
                 self.levels is None
@@ -94,6 +95,10 @@ class Regression(Model):
             frozen(self.phi, np.float64),
             self.residual_settings,
         )
+
+    @property
+    def has_one_rate_per_gene(self) -> bool:
+        return self.design is None or len(self.design.columns) == 1
 
     @property
     def row_bytes(self) -> int:

@@ -15,7 +15,7 @@ from .._kernels.checks import LARGEST, in_range, inspect_means
 from .._kernels.compilation import Array
 from .._kernels.residuals import BlockParameters
 from .design import Design, LeastSquares
-from .model import Model
+from .model import Model, Status
 
 
 def phi_of(values: Array, kind: str) -> Array:
@@ -32,14 +32,14 @@ def dispersion_range(kind: str) -> str:
 
 
 class Totals(NamedTuple):
-    """The margins of a matrix, by which a change in it shows."""
-
     cells: Array
     genes: Array
 
 
 class Inspection(NamedTuple):
-    totals: dict[str, Totals]  # of "counts", of "mean" and, if it is given per entry, of "phi"
+    counts: Totals
+    means: Totals
+    status: Array  # 1 × genes
     n_observed: Array  # per gene: the cells whose mean is above 0
 
 
@@ -61,12 +61,9 @@ def _inspect(places: list[str], genes: Array, kind: str, block: Block, summary: 
             "scale of the counts, and leave out genes that have no fit with `mask=`."
         )
         refuse(marked, message, places[0])
-    if dispersion:
-        if np.isnan(phi := phi_of(dispersion[0], kind)).any():
-            where = "see {place} at cell {cell}, gene {gene}."
-            refuse(np.isnan(phi), f"{dispersion_range(kind)}: {where}", places[1])
-        summary.rows(("phi", 0), block.rows)[:] = phi.sum(axis=1, dtype=np.float64)
-        summary.sums(("phi", 1), genes.shape)[:] += phi.sum(axis=0, dtype=np.float64)
+    if dispersion and (marked := np.isnan(phi_of(dispersion[0], kind))).any():
+        where = "see {place} at cell {cell}, gene {gene}."
+        refuse(marked, f"{dispersion_range(kind)}: {where}", places[1])
 
 
 def inspect_parameters(counts: Counts, genes: Array, kind: str) -> Inspection:
@@ -74,14 +71,18 @@ def inspect_parameters(counts: Counts, genes: Array, kind: str) -> Inspection:
     places = [matrix.place for matrix in counts.parameter_matrices]
     job = Pass("Checking means", partial(_inspect, places, genes, kind), row_bytes=4 * len(genes))
     summary = counts.select(genes).run(job, split=np.zeros(counts.n_cells, np.int32))
-
-    def for_all_genes(values: Array) -> Array:
-        return np.bincount(genes, values, len(counts.columns))
-
-    totals = {"counts": Totals(summary["cell totals"], summary["gene totals"][0])}
-    for name in ("mean", "phi")[: len(places)]:
-        totals[name] = Totals(summary[name, 0], for_all_genes(summary[name, 1]))
-    return Inspection(totals, for_all_genes(counts.n_cells - summary["zero means"]).astype(int))
+    mean_totals, n_observed = (
+        np.bincount(genes, values, len(counts.columns))
+        for values in (summary["mean", 1], counts.n_cells - summary["zero means"])
+    )
+    status = np.full((1, len(n_observed)), Status.not_fitted, np.int8)
+    status[0, genes] = np.where(n_observed[genes] > 0, Status.ok, Status.all_zero)
+    return Inspection(
+        Totals(summary["cell totals"], summary["gene totals"][0, counts.columns]),
+        Totals(summary["mean", 0], mean_totals),
+        status,
+        n_observed.astype(int),
+    )
 
 
 def _rank_where_positive(design: Design, _: Array, means: Array) -> Array:
@@ -96,9 +97,10 @@ class Supplied(Model):
     """
 
     n_observed: Array  # per gene
+    mean_totals: Array  # per gene
     kind: str  # of a dispersion per entry: "phi" or "theta"
 
-    PER_GENE = "phi", "status", "n_observed"
+    PER_GENE = "phi", "status", "n_observed", "mean_totals"
 
     def stored_arrays(self) -> dict[str, Any]:
         return {}
@@ -110,6 +112,9 @@ class Supplied(Model):
             return parameters
         phi = frozen(phi_of(dispersion[0], self.kind))
         return parameters._replace(phi=phi, phi_row=parameters.mean_row)
+
+    def mean_counts(self, observed: Array) -> Array:
+        return self.mean_totals / max(self.n_cells, 1)
 
     def split_design(self, cells: Array) -> Design | None:
         if self.design is not None:

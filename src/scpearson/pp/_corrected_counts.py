@@ -6,7 +6,6 @@ from anndata import AnnData
 from .._analyses import corrected
 from .._anndata import arguments, writing
 from .._anndata.guards import public
-from .._anndata.places import Place
 from .._anndata.reuse import load_fit
 from .._blocks.passes import choose_lazy
 
@@ -68,9 +67,7 @@ def corrected_counts(
         return corrected.corrected_counts(counts, model, depth, lazy=lazy)
     out = out or "corrected_counts"
     target = writing.destination(adata, out, "out", ("layers",), inputs=fitted.inputs)
-    changes = {
-        target: corrected.corrected_counts(counts, model, depth, lazy=lazy),
-        Place("uns", target.key): {"target_depth": depth, "fit_id": settings["fit_id"]},
-    }
-    writing.write(adata, {f"corrected {target.key}": changes})
+    layer = corrected.corrected_counts(counts, model, depth, lazy=lazy)
+    record = {"target_depth": depth, "fit_id": settings["fit_id"]}
+    writing.write(adata, writing.Result("corrected", target.key, record, {target: layer}))
     return None

@@ -4,8 +4,7 @@ import numpy as np
 from anndata import AnnData
 
 from .._analyses.residuals import means_layer
-from .._anndata import arguments, ownership, writing
-from .._anndata.calls import spell_call
+from .._anndata import arguments, writing
 from .._anndata.entries import open_counts
 from .._anndata.fitting import fit, read_fit_settings
 from .._anndata.guards import public
@@ -91,7 +90,6 @@ def fit_nb(
     settings = read_fit_settings(
         adata,
         method,
-        spell_call(fit_nb, locals()),
         size_factors=size_factors,
         split=arguments.read_labels(adata, split_by, "split_by"),
         clip=clip,
@@ -113,7 +111,8 @@ def fit_nb(
             arguments.require_room_for_layer(adata.shape, np.float32, advice)
 
     fitted, record = fit(adata, counts, settings)
-    results = {ownership.MODEL: record.changes(adata)}
+    results = record.results(adata)
     if means_out is not None:
-        results["means"] = {target: means_layer(fitted.model, counts.n_threads, lazy=lazy)}
-    writing.write(adata, results)
+        means = means_layer(fitted.model, counts.n_threads, lazy=lazy)
+        results.append(writing.layer_result("means", target, means))
+    writing.write(adata, *results)

@@ -99,5 +99,5 @@ def highly_variable_genes(
     selection = select(adata, fitted, steps, statistic=statistic, least_variance=least)
     if out is True:
         return selection.table
-    writing.write(adata, selection.results(adata, "hvg" if key == "highly_variable" else key))
+    writing.write(adata, selection.result("hvg" if key == "highly_variable" else key))
     return None

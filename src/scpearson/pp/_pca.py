@@ -45,7 +45,7 @@ def pca(
     Loadings and variances are exact. After the default recipe, the scores are denoised.
 
     Writes ``obsm["X_pca"]``, ``varm["PCs"]`` and ``uns["pca"]`` as scanpy does, and for
-    :func:`~scpearson.tl.project` also ``var["pca_center"]`` and ``var["pca_check"]``. Each
+    :func:`~scpearson.tl.project` also ``var["pca_center"]``. Each
     component's largest loading is positive. Empty cells lie at the origin.
     ``uns["pca"]["n_signal"]`` is the number of components that stand above the noise.
 
@@ -106,5 +106,5 @@ def pca(
     if out is True:
         variances = embedding.record["variance"], embedding.record["variance_ratio"]
         return PCAResult(embedding.scores, embedding.loadings, *variances)
-    writing.write(adata, embedding.results(adata, key))
+    writing.write(adata, *embedding.results(adata, key))
     return None

@@ -6,7 +6,7 @@ import pandas as pd
 from anndata import AnnData
 
 from .._analyses import residuals
-from .._anndata import arguments, ownership, writing
+from .._anndata import arguments, writing
 from .._anndata.designs import read_regressors
 from .._anndata.embedding import nuisance_design
 from .._anndata.entries import open_counts
@@ -41,10 +41,14 @@ class ResidualsResult(NamedTuple):
 
 
 def _refuse_stale_layer(adata: AnnData, key: str, record: dict[str, Any]) -> None:
-    earlier = read_record(adata, key) if key in adata.layers else {}
-    if "clipped_fraction" in earlier and not all(
-        np.array_equal(earlier.get(name, ""), record[name])
-        for name in ("fit_id", "clip", "regress_out")
+    earlier, entries = read_record(adata, key), writing.listed(adata, "residuals").get(key, [])
+    if (
+        key in adata.layers
+        and Place("layers", key) in entries
+        and not all(
+            np.array_equal(earlier.get(name, ""), record[name])
+            for name in ("fit_id", "clip", "regress_out")
+        )
     ):
         raise ValueError(
             f"`layers[{key!r}]` holds the residuals of another fit or clip, and would no longer "
@@ -86,8 +90,7 @@ def pearson_residuals(
 
     The model is the stored one, or the one given by ``mean``. By default this writes
     ``layers["pearson_residuals"]``; ``pearson_residuals_variance``, ``pearson_residuals_df`` and
-    ``pearson_residuals_mean`` in var; ``obs["pearson_residuals_fit_id"]``; and
-    ``uns["pearson_residuals"]``.
+    ``pearson_residuals_mean`` in var; and ``uns["pearson_residuals"]``.
 
     Parameters
     ----------
@@ -145,12 +148,12 @@ def pearson_residuals(
         "design": design,
         "rank": rank,
     }
-    results = {}
+    results = []
     if mean is not None:
         refuse_unclear_order(adata, mask, mean=mean, phi=phi, theta=theta)
         counts = open_counts(adata, "X" if use is None else use, allow_fractional, n_jobs)
         fitted, supplied = supply(adata, counts, genes, mean=mean, clip=clip, **given)
-        results = {} if out else {ownership.MODEL: supplied.changes(adata)}
+        results = [] if out else supplied.results(adata)
     else:
         _refuse_without_mean(**given, allow_fractional=allow_fractional or None)
         fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
@@ -200,13 +203,11 @@ def pearson_residuals(
         "regress_out": "" if regressors is None else regressors.text,
         "version": __version__,
     }
-    changes = {Place("uns", target.key): record, **writing.columns(table, f"{target.key}_")}
+    entries, layer = writing.columns(table, f"{target.key}_"), Place("layers", target.key)
     if wants_layer:
-        changes[target] = found.layer
-        # A concat keeps obs but drops uns, and the layer must still be known as ours.
-        ids = ownership.constant_column(record["fit_id"], adata.n_obs)
-        changes[Place("obs", f"{target.key}_fit_id")] = ids
+        entries[layer] = found.layer
     else:
         _refuse_stale_layer(adata, target.key, record)
-    writing.write(adata, results | {f"residuals {target.key}": changes})
+    result = writing.Result("residuals", target.key, record, entries, kept=[layer])
+    writing.write(adata, *results, result)
     return None

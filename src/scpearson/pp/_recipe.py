@@ -2,8 +2,7 @@ from typing import Any, Literal
 
 from anndata import AnnData
 
-from .._anndata import arguments, ownership, writing
-from .._anndata.calls import spell_call
+from .._anndata import arguments, writing
 from .._anndata.embedding import default_key, embed
 from .._anndata.entries import open_counts
 from .._anndata.fitting import fit, read_fit_settings
@@ -86,7 +85,6 @@ def recipe(
     >>> adata.obsm["X_pca"].shape, int(adata.var["highly_variable"].sum())
     ((500, 50), 2000)
     """
-    call = spell_call(recipe, locals())
     rules = FLAVORS[arguments.choice(flavor, "flavor", FLAVORS)]
     if "theta" not in METHODS[rules.method].options and (
         theta is not None or amplification is not None
@@ -108,7 +106,6 @@ def recipe(
     settings = read_fit_settings(
         adata,
         rules.method,
-        call,
         size_factors=size_factors,
         split=arguments.read_labels(adata, batch if rules.embeds_by_batch else None, "batch"),
         theta=theta,
@@ -123,7 +120,5 @@ def recipe(
         fitted, selection.genes, steps, "highly_variable", selection.table["means"].to_numpy()
     )
 
-    results = {ownership.MODEL: steps.stored_with(record).changes(adata)}
-    writing.write(
-        adata, results | selection.results(adata) | embedding.results(adata, default_key())
-    )
+    model = steps.stored_with(record).results(adata)
+    writing.write(adata, *model, selection.result(), *embedding.results(adata, default_key()))

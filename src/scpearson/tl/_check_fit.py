@@ -77,9 +77,8 @@ def check_fit(
     >>> round(float(adata.obs["fit_mean_square"].mean()), 1)
     1.0
     """
-    owner = "check fit_check"
     writing.require_writable(adata)
-    writing.require_replaceable(adata, owner, [MEAN_SQUARE, RECORD])
+    writing.require_replaceable(adata, "check", [MEAN_SQUARE, RECORD])
     (groups, source), wanted = read_by(adata, by), read_mask(adata, mask)
     fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
     genes = fitted.covered(wanted, adata.var_names, strict=False)
@@ -87,7 +86,8 @@ def check_fit(
     uniforms = Uniforms.of(adata.obs_names, adata.var_names, 0).select(genes)
     check = partial(fit_check.check_fit, mean=mean_counts(adata, fitted)[genes], uniforms=uniforms)
     if settings["dispersion"] == "regularised":  # Smoothed means are off, which would pass for θ.
-        result = check(counts.cached(), model)
+        counts = counts.cached()
+        result = check(counts, model)
         own_rates = fit_own_rates(adata, counts.without_checks(), model)
         result = result._replace(technical_theta=check(*own_rates).technical_theta)
     else:
@@ -105,4 +105,4 @@ def check_fit(
         "version": __version__,
     }
     mean_square = cells["mean_square"].to_numpy(copy=True)
-    writing.write(adata, {owner: {MEAN_SQUARE: mean_square, RECORD: record}})
+    writing.write(adata, writing.Result("check", RECORD.key, record, {MEAN_SQUARE: mean_square}))

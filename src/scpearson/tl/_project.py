@@ -7,7 +7,7 @@ from anndata import AnnData
 
 from .._analyses.denoising import Denoiser
 from .._analyses.pca import score_cells
-from .._anndata import arguments, ownership, schema, writing
+from .._anndata import arguments, schema, writing
 from .._anndata.embedding import DEFAULT_KEYS, default_key, load_pca, spellings
 from .._anndata.entries import column_names, open_counts
 from .._anndata.fitting import depth_features
@@ -24,8 +24,9 @@ _TOTALS = "", schema.GENE_EXPRESSION_TOTAL, schema.SELECTED_GENES  # as sources 
 
 
 def _rate_per_gene(reference: AnnData, settings: dict[str, Any]) -> Regression:
-    is_fitted = settings["method"] != "supplied"
-    if is_fitted and (model := schema.load_regression(reference, settings).without_design()):
+    if "mean" not in settings and (
+        model := schema.load_regression(reference, settings).without_design()
+    ):
         return model
     raise ValueError(
         "New cells can only be placed under a model with no batches or covariates: not one with "
@@ -67,7 +68,7 @@ def _depth_genes(reference: AnnData, settings: dict[str, Any], others: pd.Index)
     """The total of each gene that the reference's depths were taken over, by its present name."""
     if "depth_genes" in settings:
         names = np.array(settings["depth_genes"], object)
-        columns = schema.read_entry(reference, settings, "var", "column").to_numpy()
+        columns = schema.read_entry(reference, settings, "var", "column").to_numpy(int)
         names[columns[columns >= 0]] = reference.var_names[columns >= 0]
         return pd.Series(np.asarray(settings["depth_totals"]), names)
     # Format 1 does not name the genes that were dropped, so any `others` stand in for them.
@@ -203,15 +204,16 @@ def project(
         "missing_genes": list(missing),
         "silent_genes": list(gene_totals.index[gene_totals == 0].intersection(expressed)),
     }
-    owner = f"pca {key}"
-    changes: writing.Changes = {Place("obsm", key): scores}
-    if key in DEFAULT_KEYS:
-        owner, changes = ownership.PCA, {Place("obsm", k): scores for k in spellings(query, key)}
-    if query is not reference:  # The query's own loadings no longer apply.
-        stale = [Place("uns", "pca"), *(Place("varm", name) for name in DEFAULT_KEYS.values())]
-        earlier = writing.without_earlier(query, owner)
-        changes = earlier | dict.fromkeys(stale * (owner == ownership.PCA)) | changes
-    writing.write(
-        query, {owner: changes, ownership.PROJECTION: {Place("uns", "projection"): record}}
-    )
+    names = spellings(query, key) if key in DEFAULT_KEYS else [key]
+    entries: writing.Changes = {Place("obsm", name): scores for name in names}
+    if key not in DEFAULT_KEYS:
+        placed = writing.Result("pca", key, {}, entries)
+    elif query is reference:
+        placed = writing.Result(
+            "pca", "pca", pca.record, entries, writing.listed(query, "pca")["pca"]
+        )
+    else:  # The query's own loadings no longer apply.
+        entries |= {Place("varm", name): None for name in DEFAULT_KEYS.values()}
+        placed = writing.Result("pca", "pca", None, entries)
+    writing.write(query, placed, writing.Result("projection", "projection", record))
     return None

@@ -12,7 +12,6 @@ from .._anndata.designs import read_design
 from .._anndata.entries import Entries, read_entries, read_matrix
 from .._anndata.genes import read_mask
 from .._anndata.guards import public
-from .._anndata.places import Place
 from .._blocks.passes import choose_lazy
 from .._blocks.resources import count_threads
 from .._kernels.compilation import Array
@@ -175,11 +174,9 @@ def residual_variance(
     if out is True:
         table.attrs = record
         return table
-    owner = f"linear {key}"
-    changes = writing.without_earlier(adata, owner) | writing.columns(table)
-    results = {owner: changes | {Place("uns", key): record}}
+    results = [writing.Result("linear", key, record, writing.columns(table))]
     if layer is not None:
         values = linear_residuals(response, built, fit, layout, n_threads, lazy=bool(lazy))
-        results["linear residuals"] = {layer: values}
-    writing.write(adata, results)
+        results.append(writing.layer_result("linear residuals", layer, values))
+    writing.write(adata, *results)
     return None
