@@ -18,7 +18,6 @@ from scipy import sparse
 from support import METHODS, analytic_means, assert_residuals, dense, example, refused, save
 
 import scpearson as scp
-import scpearson._blocks.cluster
 from scpearson._blocks import files, matrices
 
 UNEVEN = (1, 0, 100, 3, 136)
@@ -317,8 +316,6 @@ def test_cluster_with_a_dying_worker(tmp_path, monkeypatch):
                 )
             assert any("summarise" in str(task["key"]) for task in stream.data)
             assert_same(supplied_model(on_disk), expected[2])
-        monkeypatch.setattr(scpearson._blocks.cluster, "_LARGEST_IN_GRAPH", 0)
-        assert_same(supplied_model(on_disk), expected[2])
         paths = [tmp_path / "backed" / "a.h5ad"] * 2
         in_tasks = client.map(lambda path: embed(backed(path)), paths, pure=False)
         assert_same([task.result(100) for task in in_tasks], [embed(with_means())] * 2)

@@ -20,7 +20,7 @@ from support import assert_residuals, dense, example, save
 
 import scpearson as scp
 from scpearson._anndata.guards import public
-from scpearson._blocks import files, matrices, passes, store, tiles
+from scpearson._blocks import files, matrices, passes, store
 from scpearson._blocks.parts import as_dense
 
 
@@ -65,7 +65,7 @@ def spilling(small_blocks, tmp_path, monkeypatch):
         opened.append(tempfile.TemporaryFile(**options))  # noqa: SIM115
         return opened[-1]
 
-    monkeypatch.setattr(tiles, "TemporaryFile", open_file)
+    monkeypatch.setattr(store, "TemporaryFile", open_file)
     return opened
 
 
@@ -131,7 +131,7 @@ def test_full_disk_means_reading_again(kind, adata, tmp_path, spilling, monkeypa
                 raise OSError(28, "No space left on device")
             return super().write(data)
 
-    monkeypatch.setattr(tiles, "TemporaryFile", lambda **_: Small())
+    monkeypatch.setattr(store, "TemporaryFile", lambda **_: Small())
     expected = dense(adata.X)
     np.testing.assert_array_equal(in_passes(SLOW[kind](adata, tmp_path)), expected)
 

@@ -111,7 +111,7 @@ def test_runs_with_a_bad_cache(tmp_path, damage):
             path.write_bytes(path.read_bytes()[:40])
     result = python("-c", ONE_KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
     assert "[2, 3]" in result.stdout, result.stderr
-    assert not any(path.is_file() for path in paths)
+    assert all(path.is_dir() or path.stat().st_size > 40 for path in paths)
 
 
 def test_runs_without_compiling():

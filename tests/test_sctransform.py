@@ -5,7 +5,7 @@ import pytest
 from support import dense, from_r, layer, means, real, refused
 
 import scpearson as scp
-from scpearson._models.sctransform.regularisation import regularise
+from scpearson._models.sctransform import regularise
 
 
 def overlap(left, right):

@@ -11,7 +11,7 @@ import anndata
 from anndata import AnnData
 
 from . import datasets, io, pl, pp
-from ._anndata.genes import gene_labels
+from ._anndata.entries import gene_labels
 from ._models import METHODS
 
 _FORMATS = (

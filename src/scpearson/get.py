@@ -13,7 +13,7 @@ from ._analyses.quantile import Uniforms, quantile_block
 from ._anndata import arguments
 from ._anndata.designs import read_regressors
 from ._anndata.embedding import nuisance_design
-from ._anndata.genes import gene_labels, read_genes
+from ._anndata.entries import gene_labels, read_genes
 from ._anndata.guards import public
 from ._anndata.reuse import load_fit
 from ._blocks.passes import storing

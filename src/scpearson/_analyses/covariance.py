@@ -14,6 +14,7 @@ from scipy import sparse
 from scipy.linalg import blas
 
 from .._blocks.counts import Counts
+from .._blocks.iteration import Pass, Summary
 from .._blocks.parts import (
     Block,
     add_cross,
@@ -25,15 +26,12 @@ from .._blocks.parts import (
     transposed,
     width_of,
 )
-from .._blocks.passes import Pass
-from .._blocks.summary import Summary
 from .._kernels import products
 from .._kernels.compilation import Array
 from .._kernels.nonzeros import fill_nonzero_corrections
 from .._kernels.sparse import SparseRows
 from .._models.design import Design
-from .._models.model import Model, means_of
-from .._models.strata import Strata
+from .._models.model import Model, Strata, means_of
 from .._settings import settings
 from .residuals import fill, pearson_block
 
@@ -99,10 +97,8 @@ def choose_grid(model: Model, most_density: float) -> tuple[DepthGrid | None, Ar
     n_points = length * len(strata.split)
     if 2 * n_points > len(sizes) or 8 * n_points * model.n_genes > _MAX_GRID_BYTES:
         return none
-    log_depths, each = (
-        np.log(sizes.min()) + step * np.arange(-1, length - 1),
-        np.arange(len(strata.split)),
-    )
+    log_depths = np.log(sizes.min()) + step * np.arange(-1, length - 1)
+    each = np.arange(len(strata.split))
     typical = means_of(strata.parameters(each, np.full(len(each), sizes.mean())))
     density = np.average(-np.expm1(-typical), 0, np.bincount(strata.code, minlength=len(each)))
     at_the_ends = DepthGrid(strata, log_depths[[0, -1]]).zero_residuals()
@@ -189,7 +185,7 @@ class _Blocks:
         image = self.image(terms, factors)
         summary.sums("dense", factors[0].shape)[:] += terms.dense.T @ image
         for name, left, right in zip(("sparse", "grid"), terms[1:], factors[1:], strict=True):
-            products.add_transposed_product(left, image, summary.sums(name, right.shape))
+            _add_transposed_product(left, image, summary.sums(name, right.shape))
         self.add_design_cross(block.rows, terms, summary)
 
     def write_scores(self, factors: Any, shift: Array, block: Block, summary: Summary) -> None:

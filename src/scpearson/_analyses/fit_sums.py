@@ -9,17 +9,20 @@ import pandas as pd
 from numpy.polynomial import chebyshev
 
 from .._blocks.counts import Counts
+from .._blocks.iteration import Pass, Summary
 from .._blocks.parts import Block, as_dense, frozen, take
-from .._blocks.passes import Pass
-from .._blocks.summary import Summary
 from .._kernels.compilation import Array
-from .._kernels.fit_check import N_CORRECTIONS, N_ZERO_TERMS, add_corrections, add_zero_terms
-from .._kernels.nonzeros import StrataParameters
+from .._kernels.nonzeros import (
+    N_CORRECTIONS,
+    N_ZERO_TERMS,
+    StrataParameters,
+    add_corrections,
+    add_zero_terms,
+)
 from .._kernels.residuals import BlockParameters
-from .._models.count_summary import members
-from .._models.model import Model
+from .._models.design import members
+from .._models.model import Model, Strata
 from .._models.nodes import PROPORTIONAL_WIDTH, SLOPED_WIDTH, DepthNodes, chebyshev_rule
-from .._models.strata import Strata
 from .._settings import settings
 
 
@@ -53,10 +56,8 @@ def _keep_sample(model: Model, sample: Sample, block: Block, summary: Summary) -
         counts, *matrices = block.parts
         narrow = Block(block.rows, (counts, *(take(part, sample.genes) for part in matrices)))
         scale, means, mean_row, phi, phi_row, _ = model.parameters(narrow)
-        y, mu = (
-            as_dense(take(counts, sample.genes, rows)),
-            scale[rows, None] * means[mean_row[rows]],
-        )
+        y = as_dense(take(counts, sample.genes, rows))
+        mu = scale[rows, None] * means[mean_row[rows]]
         summary.keep("sample", block.rows, np.stack([y, mu, phi[phi_row[rows]]]))
 
 
@@ -81,10 +82,8 @@ def _zeros_at(
     strata: Strata, informative: Array, stratum: Array, depth: Array, weights: Array
 ) -> tuple[Array, Array]:
     """The zero terms of real or imagined cells, as terms × genes and as cells × terms."""
-    by_gene, by_cell = (
-        np.zeros((N_ZERO_TERMS, len(informative))),
-        np.empty((len(depth), N_ZERO_TERMS)),
-    )
+    by_gene = np.zeros((N_ZERO_TERMS, len(informative)))
+    by_cell = np.empty((len(depth), N_ZERO_TERMS))
     step = settings.block_bytes // (8 * len(informative)) + 1
     for rows in (slice(start, start + step) for start in range(0, len(depth), step)):
         parameters = strata.parameters(stratum[rows], depth[rows])

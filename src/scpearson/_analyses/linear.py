@@ -1,16 +1,15 @@
-"""One linear model, fitted to every gene."""
+"""One linear model, fitted to every gene, and what follows from its variances."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
-from .._blocks.columns import map_columns
-from .._blocks.fingerprints import add_fingerprints, guarded_rows
+from .._blocks.iteration import EntryError, Pass, Summary
 from .._blocks.matrices import Matrix
 from .._blocks.parts import Block, add_cross, as_dense, take, width_of
-from .._blocks.passes import EntryError, Pass, run, storing
-from .._blocks.summary import Summary
+from .._blocks.passes import add_fingerprints, guarded_rows, map_columns, run, storing
 from .._kernels import products
 from .._kernels.compilation import Array
 from .._models.design import LARGEST_VALUE, Design, LeastSquares
@@ -71,10 +70,8 @@ def _fit_jointly(
     job = Pass("Fitting", summarise, summary_bytes=8 * len(design.columns) * n_genes)
     summary = run(job, [response.values], n_threads)
     complete = np.isfinite(summary["squares"])
-    cross, squares = (
-        np.where(complete, summary["cross"], 0),
-        np.where(complete, summary["squares"], 0),
-    )
+    cross = np.where(complete, summary["cross"], 0)
+    squares = np.where(complete, summary["squares"], 0)
     rss = squares - (shared.coordinates(cross) ** 2).sum(axis=0)
     coefficients = shared.coefficients(cross)
     gram = (design.matrix.T @ (design.matrix * weights[:, None])).toarray()
@@ -176,3 +173,36 @@ def linear_residuals(
         seen = run(Pass("Reading values", add_fingerprints), matrices, n_threads)
         return guarded_rows(make, matrices, np.empty((0, layout.width), layout.dtype), seen)
     return run(storing("Writing residuals", make, layout.width), matrices, n_threads)["matrix"]
+
+
+def confidence_interval(variance: Array, df_resid: Array, level: float) -> tuple[Array, Array]:
+    """From df · s² / σ² ~ χ²(df)."""
+    distinct, index = np.unique(np.maximum(df_resid, 1), return_inverse=True)
+    low, high = (
+        variance * (distinct / special.chdtri(distinct, tail))[index]
+        for tail in ((1 - level) / 2, (1 + level) / 2)
+    )
+    return low, high
+
+
+def moderate_variances(variance: Array, df_resid: Array) -> tuple[Array, float, float]:
+    """limma's empirical Bayes: the posterior variances, the prior's df and the prior's variance."""
+    from scipy.optimize import brentq
+
+    informs = variance > 0  # neither NaN nor a constant gene
+    if informs.sum() < 2:
+        return variance.copy(), 0.0, float(variance[informs].sum()) or np.nan
+    floored = np.maximum(variance[informs], 1e-5 * np.median(variance[informs]))
+    half = df_resid[informs] / 2
+    logs = np.log(floored) - special.psi(half) + np.log(half)
+    excess = logs.var(ddof=1) - special.polygamma(1, half).mean()
+    if excess <= 0:
+        return np.full(len(variance), floored.mean()), np.inf, float(floored.mean())
+    # 1/x < ψ′(x) < 1/x + 1/x² brackets the root.
+    upper = 2 / excess + 2 / np.sqrt(excess)
+    prior_half = brentq(lambda x: special.polygamma(1, x) - excess, 0.5 / excess, upper)
+    prior = float(np.exp(logs.mean() + special.psi(prior_half) - np.log(prior_half)))
+    posterior = (df_resid * np.nan_to_num(variance) + 2 * prior_half * prior) / (
+        df_resid + 2 * prior_half
+    )
+    return posterior, 2 * float(prior_half), prior

@@ -6,17 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from .._blocks.counts import Counts
+from .._blocks.iteration import Pass, Summary
 from .._blocks.parts import Block, frozen
-from .._blocks.passes import Pass
 from .._blocks.resources import map_threads
-from .._blocks.summary import Summary
 from .._kernels import nonzeros
 from .._kernels.compilation import Array
 from .._kernels.residuals import fill_residuals, variance
-from .._models.count_summary import members
-from .._models.model import Model
+from .._models.design import members
+from .._models.model import Model, Strata
 from .._models.nodes import SLOPED_WIDTH, DepthNodes
-from .._models.strata import Strata
 
 # A gene with a kink takes the cells of one interval singly, so large strata get narrow ones.
 _NARROW_WIDTH, _LARGE_STRATUM = 0.25, 2000
@@ -86,10 +84,8 @@ def _zeros_reach(model: Model, clip: Array) -> bool:
 
 def _add_every_entry(models: list[Model], block: Block, summary: Summary) -> None:
     counts, model = block.parts[0], models[0]
-    split, scratch = (
-        frozen(model.split[block.rows], np.int32),
-        np.empty((block.n_rows, model.n_genes)),
-    )
+    split = frozen(model.split[block.rows], np.int32)
+    scratch = np.empty((block.n_rows, model.n_genes))
     for index, each in enumerate(models):
         sums = summary.sums(("sums", index), (model.n_splits, 2, model.n_genes))
         n_clipped = fill_residuals(counts, each.parameters(block), split, scratch, sums)

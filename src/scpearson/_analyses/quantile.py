@@ -8,7 +8,7 @@ from scipy import special
 
 from .._blocks.parts import Block, as_dense
 from .._kernels.compilation import Array
-from .._kernels.probabilities import FAR_TAIL, log_zero_probabilities, randomised_cdf
+from .._kernels.likelihood import FAR_TAIL, log_zero_probabilities, randomised_cdf
 from .._kernels.residuals import variance
 from .._models.model import Model, means_of
 

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 
 from .._blocks.counts import Counts
+from .._blocks.iteration import Pass, Summary
 from .._blocks.parts import Block, frozen
-from .._blocks.passes import Pass
-from .._blocks.summary import Summary
 from .._kernels import nonzeros
 from .._kernels.compilation import Array
 from .._models.model import Model, Status

@@ -1,4 +1,4 @@
-"""Matrices of residuals and means, and the residuals' sums."""
+"""Matrices of residuals, of means and of corrected counts, and the residuals' sums."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import sparse, special
 
 from .._blocks.counts import Counts
+from .._blocks.iteration import Pass, Summary
 from .._blocks.matrices import open_matrix
-from .._blocks.parts import Block, add_cross, as_dense, frozen
-from .._blocks.passes import Pass, lazy_rows, run, storing
-from .._blocks.summary import Summary
+from .._blocks.parts import Block, add_cross, allocate, as_dense, frozen, to_scipy, trimmed
+from .._blocks.passes import lazy_rows, run, storing
 from .._kernels.compilation import Array
 from .._kernels.products import add_product
-from .._kernels.residuals import BlockParameters, fill_residuals
+from .._kernels.residuals import BlockParameters, fill_corrected, fill_residuals
 from .._kernels.sparse import SparseRows
 from .._models.design import Design, LeastSquares
 from .._models.model import Model, means_of
@@ -190,3 +190,32 @@ def added_rank(model: Model, design: Design) -> int:
     fitted = fitted if model.design is None else fitted.hstack(model.design)
     spent = 0 if model.rank == 0 else LeastSquares(fitted, active).rank
     return LeastSquares(fitted.hstack(design), active).rank - spent
+
+
+def default_target(model: Model) -> float:
+    """The least of the splits' median depths, each taken on the log scale."""
+    medians = [
+        np.median(np.log(model.size_factors[cells])) for cells in model.cells_by_split if len(cells)
+    ]
+    return float(np.exp(min(medians)))
+
+
+def _correct(model: Model, target: Model, block: Block) -> sparse.csr_matrix:
+    buffers = allocate(block.n_rows, block.n_rows * model.n_genes, np.float32)
+    fill_corrected(block.parts[0], model.parameters(block), target.parameters(block), *buffers)
+    return sparse.csr_matrix(to_scipy(trimmed(*buffers, model.n_genes)))
+
+
+def _keep_corrected(model: Model, target: Model, block: Block, summary: Summary) -> None:
+    summary.keep("corrected", block.rows, _correct(model, target, block))
+
+
+def corrected_counts(counts: Counts, model: Model, depth: float, *, lazy: bool) -> Any:
+    target = model.at_depth(depth)
+    if lazy:
+        meta = sparse.csr_matrix((0, model.n_genes), dtype=np.float32)
+        return counts.lazy(partial(_correct, model, target), counts.run(fingerprint=True), meta)
+    job = Pass(
+        "Correcting counts", partial(_keep_corrected, model, target), row_bytes=8 * model.n_genes
+    )
+    return sparse.vstack([piece for _, piece in counts.run(job).pieces("corrected")], format="csr")

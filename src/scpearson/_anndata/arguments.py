@@ -9,8 +9,8 @@ import pandas as pd
 from anndata import AnnData
 
 from .._blocks.resources import require_memory
-from .._kernels.checks import LARGEST
 from .._kernels.compilation import Array
+from .._kernels.counts import LARGEST
 from .._models.supplied import dispersion_range, phi_of
 from .places import in_memory, is_place, keys, parse, read
 

@@ -11,9 +11,9 @@ from anndata import AnnData
 
 from .._analyses.denoising import Denoiser, depth_exponent, noise_edge
 from .._analyses.pca import Components, principal_components
+from .._blocks.resources import warn
 from .._kernels.compilation import Array
 from .._models.design import Design
-from .._models.messages import warn
 from .._models.model import Model, Status
 from .designs import DesignSpec
 from .flavors import Steps

@@ -15,7 +15,7 @@ from .._models.design import Design
 from . import arguments
 from .arguments import Labels
 from .designs import DesignSpec, read_regressors
-from .genes import read_mask
+from .entries import read_mask
 from .places import Place
 from .schema import ModelRecord, read_entry
 

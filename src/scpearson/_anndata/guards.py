@@ -10,10 +10,11 @@ from typing import Any, ParamSpec, TypeVar
 from anndata import AnnData
 
 from .._blocks.counts import CountError, Counts
+from .._blocks.files import stamps_of
+from .._blocks.iteration import EntryError
 from .._blocks.matrices import open_matrix
-from .._blocks.passes import EntryError, keeping_copies
+from .._blocks.passes import keeping_copies
 from .._blocks.resources import serial_blas
-from .._blocks.stamps import stamps_of
 from .places import Place, in_memory, keys, read
 
 Parameters = ParamSpec("Parameters")

@@ -13,7 +13,7 @@ from typing import Any
 from anndata import AnnData
 from anndata.experimental.backed import Dataset2D
 
-from .._blocks.stamps import paths_in
+from .._blocks.files import paths_in
 
 
 def is_dask(value: Any) -> bool:

@@ -9,9 +9,9 @@ from anndata import AnnData
 from .._analyses.ranking import Ranking, null_deviance, rank_genes, too_small_to_rank
 from .._kernels.compilation import Array
 from .._models.model import Status
+from .entries import expression_features
 from .fitting import fit_by_batch
 from .flavors import Steps
-from .genes import expression_features
 from .places import Place, annotations, keys, read_record
 from .reuse import LoadedModel
 from .schema import GENE_EXPRESSION_TOTAL, collapsed

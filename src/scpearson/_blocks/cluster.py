@@ -1,34 +1,110 @@
 """Passes as Dask graphs, for whichever scheduler is active."""
 
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
+from uuid import uuid4
 
-import cloudpickle
 import dask
 import dask.array
 import numpy as np
 from dask.delayed import Delayed
 from scipy import sparse
 
+from .._kernels.compilation import Array
 from .._settings import settings
-from .chunks import Segment, Share, as_segments, band_edges, constant
-from .iteration import EntryError, Pass, iterate_blocks
-from .matrices import DaskMatrix, Matrix
-from .parts import Block
-from .resources import compute_here, progress_bar, serial_blas
-from .summary import Summary
+from .iteration import EntryError, Pass, Summary, iterate_blocks
+from .matrices import DaskMatrix, Matrix, open_matrix
+from .parts import Block, Part, as_sparse, to_scipy
+from .resources import compute_here, progress_bar, require_memory, serial_blas
+from .store import compact, row_bands
 
+Segment = tuple[slice, list[tuple[Any, int]]]  # rows, and the window of each matrix that holds them
 _BLOCKS_PER_TASK = 16
 _INPUT_PER_SUMMARY = 32  # A task's summary is sent and added up, so it should be worth that.
 _TREE_WIDTH = 4
-_LARGEST_IN_GRAPH = 2**21  # bytes
-_ATTEMPTS = 3
 
-Graph = tuple[list[Delayed], list[Delayed]]  # the results, and the tasks that show progress
+
+def constant(value: Any) -> Delayed:
+    """One node that all tasks share. Naming it spares Dask the hashing of its content."""
+    return dask.delayed(value, name=f"scpearson-{uuid4().hex}", traverse=False)
+
+
+def _join(place: str, *chunks: Any) -> Matrix:
+    if len(chunks) == 1:
+        return open_matrix(chunks[0], place)
+    if all(isinstance(chunk, np.ndarray) for chunk in chunks):
+        return open_matrix(np.hstack(chunks), place)
+    parts = (open_matrix(chunk, place).read(slice(0, chunk.shape[0])) for chunk in chunks)
+    return open_matrix(sparse.hstack([to_scipy(as_sparse(part)) for part in parts]), place)
+
+
+class _PersistedMatrix(Matrix):
+    """Compact bands on a cluster. Dask spills them to disk, and remakes any that it loses."""
+
+    def __init__(self, original: Matrix, edges: Array, bands: list[Delayed]) -> None:
+        self.shape, self.original, self.edges, self.bands = original.shape, original, edges, bands
+
+    def bytes_before(self, rows: slice) -> Array:
+        return self.original.bytes_before(rows)
+
+    def read(self, rows: slice) -> Part:
+        raise TypeError("The rows of a persisted matrix are read by the cluster's tasks.")
+
+
+def _bands(matrix: DaskMatrix | _PersistedMatrix) -> list[Delayed]:
+    """A node for each range between the matrix's edges, which computes to a `Matrix`."""
+    if isinstance(matrix, _PersistedMatrix):
+        return matrix.bands
+    if matrix.chunks.shape[1] > 1:
+        require_memory(
+            2 * np.diff(matrix.edges).max() * matrix.row_bytes,
+            f"Joining the column chunks of {matrix.place}",
+            'Give it shorter row chunks. If it is a CSC file, open it with backed="r".',
+        )
+    return [dask.delayed(_join)(matrix.place, *band) for band in matrix.chunks]
+
+
+@contextmanager
+def cluster_copy(matrix: Matrix, client: Any) -> Iterator[Matrix]:
+    """Have the workers read `matrix` once, and keep it compactly."""
+    if isinstance(matrix, DaskMatrix):
+        edges, tasks = matrix.edges, map(dask.delayed(compact), _bands(matrix))
+    else:
+        shared, ranges = constant(matrix), row_bands(matrix)
+        edges = np.array([0, *(rows.stop for rows in ranges)])
+        tasks = map(dask.delayed(compact), [shared] * len(ranges), ranges)
+    bands = client.persist(list(tasks))
+    try:
+        yield _PersistedMatrix(matrix, edges, bands)
+    finally:
+        client.cancel(bands)
+
+
+def band_edges(matrices: Sequence[Matrix]) -> list[Array]:
+    return [each.edges for each in matrices if isinstance(each, DaskMatrix | _PersistedMatrix)]
+
+
+def as_segments(matrices: Sequence[Matrix], edges: Sequence[int]) -> list[list[Segment]]:
+    """Cut each range between `edges` into segments, which lie within one band of every matrix."""
+    banded = [
+        (each.edges, _bands(each))
+        if isinstance(each, DaskMatrix | _PersistedMatrix)
+        else (np.zeros(1, int), [constant(each)])
+        for each in matrices
+    ]
+    ranges: list[list[Segment]] = [[] for _ in edges[1:]]
+    for start, stop in pairwise(np.unique(np.concatenate([edges, *band_edges(matrices)])).tolist()):
+        windows = []
+        for starts, bands in banded:
+            index = np.searchsorted(starts, start, side="right") - 1
+            windows.append((bands[index], int(starts[index])))
+        ranges[np.searchsorted(edges, start, side="right") - 1].append(
+            (slice(start, stop), windows)
+        )
+    return ranges
 
 
 def _summarise(job: Pass, segments: list[Segment]) -> Summary | EntryError:
@@ -67,17 +143,17 @@ def _done(_: Any) -> None:
     """Marks the end of a task without keeping its result alive."""
 
 
-def _shared(client: Any, value: Any) -> Any:
-    """A model has some numbers for each cell, which can be too many to pass the scheduler."""
-    if len(cloudpickle.dumps(value)) <= _LARGEST_IN_GRAPH:
-        return constant(value)
-    return client.scatter([value], hash=False)[0]
-
-
-def _compute_on(client: Any, label: str, results: list[Delayed], watched: list[Delayed]) -> Any:
+def _compute(
+    label: str, results: list[Delayed], watched: list[Delayed], client: Any, n_threads: int
+) -> list[Any]:
+    """Each of the `watched` tasks moves the progress bar."""
+    if client is None:
+        return compute_here(label, results, watched, n_threads)
     from distributed import as_completed
 
-    futures = client.compute([*results, *map(dask.delayed(_done), watched)])
+    # The graph holds the model, with some numbers for each cell, so that Dask can redo any task.
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "100GB"}):
+        futures = client.compute([*results, *map(dask.delayed(_done), watched)])
     try:
         with progress_bar(label, len(watched), "tasks") as bar:
             for finished in as_completed(futures[len(results) :]):
@@ -86,19 +162,6 @@ def _compute_on(client: Any, label: str, results: list[Delayed], watched: list[D
         return [future.result() for future in futures[: len(results)]]
     finally:
         client.cancel(futures)
-
-
-def _compute(label: str, build: Callable[[Share], Graph], client: Any, n_threads: int) -> list[Any]:
-    if client is None:
-        return compute_here(label, *build(constant), n_threads)
-    from distributed.comm import CommClosedError
-
-    for _ in range(_ATTEMPTS - 1):
-        # Scattering fails, or its data is lost, if the worker that was to hold it dies.
-        with suppress(CancelledError, CommClosedError):
-            return _compute_on(client, label, *build(partial(_shared, client)))
-        time.sleep(1)  # for the scheduler to notice
-    return _compute_on(client, label, *build(partial(_shared, client)))
 
 
 def _task_edges(job: Pass, matrices: Sequence[Matrix], client: Any, n_threads: int) -> list[int]:
@@ -118,9 +181,9 @@ def _task_edges(job: Pass, matrices: Sequence[Matrix], client: Any, n_threads: i
     return np.unique(edges).tolist()
 
 
-def _leaves(job: Pass, matrices: Sequence[Matrix], edges: list[int], share: Share) -> list[Delayed]:
-    shared = share(job)
-    return [dask.delayed(_summarise)(shared, each) for each in as_segments(matrices, edges, share)]
+def _leaves(job: Pass, matrices: Sequence[Matrix], client: Any, n_threads: int) -> list[Delayed]:
+    shared, edges = constant(job), _task_edges(job, matrices, client, n_threads)
+    return [dask.delayed(_summarise)(shared, each) for each in as_segments(matrices, edges)]
 
 
 def _tree(level: list[Delayed]) -> Delayed:
@@ -136,15 +199,9 @@ def _half(summary: Summary | EntryError, per_row: bool) -> Summary | EntryError:
 
 def run_on_dask(job: Pass, matrices: Sequence[Matrix], client: Any, n_threads: int) -> Summary:
     """Sums are added as a tree. Per-row results would only grow in it, so they come directly."""
-
-    def build(share: Share) -> Graph:
-        leaves = _leaves(job, matrices, _task_edges(job, matrices, client, n_threads), share)
-        sums, rows = (
-            [dask.delayed(_half)(leaf, each) for leaf in leaves] for each in (False, True)
-        )
-        return [_tree(sums), *rows], leaves
-
-    return _succeeded(_merge(*_compute(job.label, build, client, n_threads)))
+    leaves = _leaves(job, matrices, client, n_threads)
+    sums, rows = ([dask.delayed(_half)(leaf, each) for leaf in leaves] for each in (False, True))
+    return _succeeded(_merge(*_compute(job.label, [_tree(sums), *rows], leaves, client, n_threads)))
 
 
 def run_then_on_dask(
@@ -155,13 +212,10 @@ def run_then_on_dask(
     use: Callable[[Summary, Any], Any],
     items: Sequence[Any],
 ) -> list[Any]:
-    def build(share: Share) -> Graph:
-        leaves = _leaves(job, matrices, _task_edges(job, matrices, client, n_threads), share)
-        shared, summary = share(use), _tree(leaves)
-        results = [dask.delayed(_finish)(shared, summary, item) for item in items]
-        return results, leaves + results
-
-    return _compute(job.label, build, client, n_threads)
+    leaves = _leaves(job, matrices, client, n_threads)
+    shared, summary = constant(use), _tree(leaves)
+    results = [dask.delayed(_finish)(shared, summary, item) for item in items]
+    return _compute(job.label, results, leaves + results, client, n_threads)
 
 
 def _keep_result(make: Callable[[Block], Any], block: Block, summary: Summary) -> None:
@@ -187,6 +241,6 @@ def stack_lazily(
         dask.array.from_delayed(
             dask.delayed(_make_chunk)(shared, segments), (length, n_columns), meta=meta
         )
-        for segments, length in zip(as_segments(matrices, edges, constant), lengths, strict=True)
+        for segments, length in zip(as_segments(matrices, edges), lengths, strict=True)
     ]
     return dask.array.concatenate(chunks)

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import checks
+from .._kernels import counts as checks
 from .._kernels.compilation import Array
 from .._kernels.products import add_product
 from .._kernels.sparse import SparseRows
-from .fingerprints import add_fingerprints, guarded_rows
+from .iteration import EntryError, Pass, Summary
 from .matrices import Matrix
 from .parts import Block, as_dense, as_sparse, frozen, sparse_rows, take
-from .passes import EntryError, Pass, run
-from .summary import Summary
+from .passes import add_fingerprints, guarded_rows, run
 
 
 class CountError(EntryError):

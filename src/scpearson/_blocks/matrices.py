@@ -13,7 +13,7 @@ from scipy import sparse
 from .._kernels import sparse as kernels
 from .._kernels.compilation import Array
 from .._settings import settings
-from .files import FileArray, portable
+from .files import FileArray, portable, stamps_of
 from .parts import (
     Part,
     as_sparse,
@@ -25,7 +25,6 @@ from .parts import (
     to_scipy,
 )
 from .resources import require_dask
-from .stamps import stamps_of
 
 _TYPICAL_NON_ZEROS = 1500  # per cell: a Dask array does not tell how full its chunks are
 _BLOCKS_PER_SCAN = 32

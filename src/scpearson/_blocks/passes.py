@@ -1,4 +1,4 @@
-"""A pass: summarise each block of rows, and add the summaries."""
+"""Running a pass: on threads or on Dask, at once or as a lazy layer, by rows or by columns."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -10,28 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from .._kernels import sparse as kernels
 from .._kernels.compilation import Array
+from .._kernels.products import add_product
+from .._settings import settings
 from .files import load_filters
-from .iteration import EntryError, Pass, Window, iterate_blocks, stored_sizes
+from .iteration import Pass, Summary, Window, iterate_blocks, stored_sizes
 from .matrices import DaskMatrix, Matrix, cut
-from .parts import Block
+from .parts import Block, as_sparse, frozen, take, transposed
 from .resources import active_client, map_threads, map_with_bar, progress_bar, require_dask
 from .store import local_copy
-from .summary import Summary
-
-__all__ = [
-    "EntryError",
-    "Pass",
-    "choose_lazy",
-    "keeping_copies",
-    "lazy_rows",
-    "run",
-    "run_then",
-    "storing",
-]
 
 _SUMMARY_BUDGET = 2**30  # Threads are left idle rather than let their summaries exceed this.
 _LEAST_BYTES_PER_THREAD = 2**20
+# The store grows with the cells, as per-cell results do. That keeps the number of passes fixed.
+_STORE_BLOCKS, _STORE_BYTES_PER_ROW = 16, 400
+_LEAST_TASKS = 16
 
 
 class _Copies(ExitStack):
@@ -76,7 +70,7 @@ def _readable(matrices: Sequence[Matrix], n_threads: int) -> Iterator[tuple[list
 
     def source(matrix: Matrix) -> Matrix:
         if client and matrix.is_reused:
-            from .chunks import cluster_copy
+            from .cluster import cluster_copy
 
             return copies.of(matrix, partial(cluster_copy, client=client))
         if not client and (matrix.is_reused or matrix.by_column):
@@ -178,3 +172,94 @@ def lazy_rows(make: Callable[[Block], Any], matrices: Sequence[Matrix], meta: An
     from .cluster import stack_lazily
 
     return stack_lazily(make, matrices, meta)
+
+
+def _fingerprints(block: Block) -> Array:
+    """A number for each row of each part, which changes when a value changes or moves."""
+    prints = np.zeros((len(block.parts), block.n_rows, 1))
+    for part, own in zip(map(as_sparse, block.parts), prints, strict=True):
+        if not (finite := np.isfinite(part.data)).all():
+            part = part._replace(data=frozen(np.where(finite, part.data, -np.pi)))
+        weights = np.random.default_rng(0).integers(1, 2**20, (part.n_columns, 1))
+        add_product(part, weights.astype(float), own)
+    return prints[..., 0].T
+
+
+def add_fingerprints(block: Block, summary: Summary) -> None:
+    summary.rows("fingerprints", block.rows, (len(block.parts),))[:] = _fingerprints(block)
+
+
+def _if_unchanged(
+    make: Callable[[Block], Any], places: list[str], prints: Array, block: Block
+) -> Any:
+    same = np.isclose(_fingerprints(block), prints[block.rows], rtol=1e-13, atol=0).all(axis=0)
+    if not same.all():
+        raise ValueError(
+            f"The values in {places[same.argmin()]} have changed since this lazy layer was made. "
+            "Fit the model and make the layer again."
+        )
+    return make(block)
+
+
+def guarded_rows(
+    make: Callable[[Block], Any], matrices: Sequence[Matrix], meta: Any, seen: Summary
+) -> Any:
+    """As `lazy_rows`, but it raises unless the matrices are as `add_fingerprints` has `seen`."""
+    places = [matrix.place for matrix in matrices]
+    return lazy_rows(partial(_if_unchanged, make, places, seen["fingerprints"]), matrices, meta)
+
+
+def _gather(columns: Sequence[Array], block: Block, summary: Summary) -> None:
+    for index, part in enumerate(block.parts):
+        summary.keep(index, block.rows, transposed(take(part, columns[index])))
+
+
+def _apply(
+    function: Callable[..., Any],
+    stored: Array,
+    n_matrices: int,
+    n_rows: int,
+    store: Summary,
+    run: range,
+) -> Any:
+    chosen, first = stored[run.start : run.stop], run.start
+    arrays = np.zeros((n_matrices, len(chosen), n_rows))
+    for index, array in enumerate(arrays):
+        for start, piece in store.pieces(index):
+            if isinstance(piece, kernels.SparseRows):
+                kernels.expand(piece, first, array[:, start : start + piece.n_columns])
+            else:
+                array[:, start : start + piece.shape[1]] = piece[first : first + len(chosen)]
+    return function(chosen, *arrays)
+
+
+def map_columns(
+    label: str,
+    function: Callable[..., Any],
+    sources: Sequence[tuple[Matrix, Array]],
+    n_threads: int,
+    entries: Array | None = None,
+    n_parts: int = 1,
+) -> list[Any]:
+    """Call `function(positions, *arrays)` on runs of columns, each array columns × rows.
+
+    `sources` pairs each matrix with the columns wanted from it, and `positions` index those.
+    `entries` is the number of stored values in each column, where that is known. If `function`
+    works on `n_parts` sets of rows in turn, runs get longer, so that each turn is worth its call.
+    """
+    matrices = [matrix for matrix, _ in sources]
+    n_rows, n_columns = matrices[0].shape[0], len(sources[0][1])
+    sizes = np.full(n_columns, n_rows) if entries is None else entries
+    sizes = np.cumsum(sizes * sum(4 + matrix.itemsize for matrix in matrices))
+    budget = max(_STORE_BLOCKS * settings.block_bytes, _STORE_BYTES_PER_ROW * n_rows)
+    run_bytes = settings.block_bytes * (n_parts + 3) // 16
+    step = min(run_bytes // (8 * n_rows), max(n_columns // _LEAST_TASKS, 64)) + 1
+    results = []
+    with progress_bar(label, n_columns, "genes") as bar:
+        for stored in np.split(np.arange(n_columns), np.flatnonzero(np.diff(sizes // budget)) + 1):
+            job = Pass(label, partial(_gather, [columns[stored] for _, columns in sources]))
+            use = partial(_apply, function, stored, len(matrices), n_rows)
+            runs = [range(at, at + step) for at in range(0, len(stored), step)]
+            results += run_then(job, matrices, n_threads, use, runs)
+            bar.update(len(stored))
+    return results

@@ -1,8 +1,11 @@
-"""This machine's threads and memory, and the progress bar."""
+"""This machine's threads and memory, and what the user sees meanwhile: progress and warnings."""
 
+import inspect
 import os
 import re
 import sys
+import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -28,6 +31,7 @@ _CGROUP_FILES = {
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 _TRIFLING_BYTES = 2**20  # Asking the system takes longer than a job this small.
+_PACKAGE = str(Path(__file__).parents[1])
 
 
 def count_threads(n_jobs: int | None) -> int:
@@ -197,3 +201,10 @@ def compute_here(label: str, results: list[Any], watched: list[Any], n_threads: 
         after_task = (None, None, None, lambda key, *_: bar.update(key in keys), None)
         scheduler = "sync" if is_serial else pool
         return list(dask.compute(*results, scheduler=scheduler, callbacks=[after_task]))
+
+
+def warn(message: str) -> None:
+    frames = traceback.walk_stack(inspect.currentframe())  # `inspect.stack` can take 0.1 s.
+    files = [frame.f_code.co_filename for frame, _ in frames]
+    outermost = max(level for level, file in enumerate(files) if file.startswith(_PACKAGE))
+    warnings.warn(message, stacklevel=outermost + 2)

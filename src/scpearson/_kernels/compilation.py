@@ -6,12 +6,11 @@ threads and breaks after a fork. Full ``fastmath`` would delete the tests for Na
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numba
-from numba.core.errors import NumbaError
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -19,39 +18,29 @@ Array: TypeAlias = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _survive_bad_cache(cached: Any, uncached: Callable[[], Any]) -> None:
-    """numba raises, in every later run, if a cache file is corrupt or cannot be written."""
-    compile_cached = cached.compile
+class _Cache(FunctionCache):
+    """numba's own raises, in every later run, if a file is corrupt or cannot be written."""
 
-    def compile_anyway(signature: Any) -> Any:
+    def load_overload(self, *arguments: Any) -> Any:
         try:
-            return compile_cached(signature)
-        except NumbaError:
-            raise
+            return super().load_overload(*arguments)
         except Exception:  # Unpickling a damaged file can raise anything.
-            for path in Path(cached.stats.cache_path).glob(f"*.{cached.__name__}-*.nb[ic]"):
-                with suppress(OSError):
-                    path.unlink()
-        if signature not in cached.overloads:
-            (fresh := uncached()).compile(signature)
-            cached.add_overload(fresh.overloads[signature])
-        return cached.overloads[signature].entry_point
+            with suppress(OSError):
+                self.flush()
 
-    cached.compile = compile_anyway
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*arguments)
 
 
 def _compiler(**options: Any) -> Callable[[Function], Function]:
     jit = partial(numba.njit, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
 
     def compile_lazily(function: Function) -> Function:
-        if numba.config.DISABLE_JIT:
-            return function
-        try:
-            cached = jit(function, cache=True)
-        except RuntimeError:  # No writable folder: compile in each process instead.
-            return jit(function)
-        _survive_bad_cache(cached, cache(partial(jit, function)))  # Its code must stay alive.
-        return cached
+        compiled = jit(function)
+        with suppress(RuntimeError):  # With no writable folder, each process compiles.
+            compiled._cache = _Cache(function)
+        return compiled
 
     return compile_lazily
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from .compilation import Array, kernel, scalar_kernel, summing_kernel
 from .likelihood import count_term, mean_term
-from .means import mean_of
 from .normal_equations import DesignRows, cross, eliminate, gram, predict, substitute
+from .residuals import mean_of
 from .sparse import SparseRows
 
 # What to do once the coefficients are fitted at the given φ: nothing; evaluate the score for φ;

@@ -10,19 +10,26 @@ from typing import NamedTuple
 import numpy as np
 
 from .compilation import Array, kernel, scalar_kernel, summing_kernel
-from .elementary import add_to_row, log1p
-from .means import mean_of, to_means
+from .elementary import add_to_row, exp, log1p
+from .likelihood import log_zero_probability
 from .residuals import (
     STEEP_SLOPE,
+    BlockParameters,
     ResidualSettings,
     clipped,
     gather,
+    mean_of,
     pearson,
     read_settings,
     standard_deviation,
+    to_means,
     variance,
 )
 from .sparse import SparseRows, row
+
+# With r₀ the residual of a zero and V the variance: μ > 0, r₀, r₀² = μ²/V, P(y = 0) and αμ/V.
+N_ZERO_TERMS = 5
+N_CORRECTIONS = 4  # r − r₀, r² − r₀², y > 0 and y
 
 
 class StrataParameters(NamedTuple):
@@ -88,10 +95,8 @@ def add_nonzero_corrections(
         for entry in range(len(genes) if n_beyond else 0):  # Most cells have none.
             residual, zero = residuals[entry], zeros[entry]
             if residual >= tight or zero <= -tight:
-                wide, narrow = (
-                    _corrections(residual, zero, clip),
-                    _corrections(residual, zero, tight),
-                )
+                wide = _corrections(residual, zero, clip)
+                narrow = _corrections(residual, zero, tight)
                 changes[split, genes[entry], 0] += narrow[0] - wide[0]
                 changes[split, genes[entry], 1] += narrow[1] - wide[1]
                 n_clipped += int(abs(residual) >= clip) - int(zero <= -clip)
@@ -227,3 +232,66 @@ def add_deviances(sums: Array, size: float, binomial: bool, out: Array) -> None:
     """Add the deviance of one rate for a group, from its `sums` and its total `size`."""
     for gene in range(len(out)):
         out[gene] += 2 * (sums[gene, 0] - saturated_likelihood(sums[gene, 1], size, binomial))
+
+
+@summing_kernel
+def _add_term(values: Array, weight: float, informative: Array, by_gene: Array) -> float:
+    total = 0.0
+    for gene in range(len(values)):
+        by_gene[gene] += weight * values[gene]
+        total += informative[gene] * values[gene]
+    return total
+
+
+@kernel
+def add_zero_terms(
+    model: BlockParameters, weights: Array, informative: Array, by_gene: Array, by_cell: Array
+) -> None:
+    """Sum the zero terms of real or imagined cells.
+
+    `by_gene`, terms × genes, gains their sums under the cells' `weights`. `by_cell`, cells × terms,
+    is set to their sums over the genes where `informative` is 1.
+    """
+    terms = np.empty(by_gene.shape)
+    observed, first, second, zeros, sampling = terms[0], terms[1], terms[2], terms[3], terms[4]
+    for cell in range(len(weights)):
+        scale, means = model.scale[cell], model.means[model.mean_row[cell]]
+        phi, settings = model.phi[model.phi_row[cell]], read_settings(model.settings[cell])
+        for gene in range(len(means)):
+            mu = scale * means[gene]
+            zeros[gene] = (mu > 0) * exp(
+                log_zero_probability(mu, phi[gene], settings.amplification)
+            )
+        for gene in range(len(means)):
+            mu = scale * means[gene]
+            per_count = (mu > 0) / standard_deviation(mu, phi[gene], settings)
+            observed[gene], first[gene] = mu > 0, -mu * per_count
+            second[gene] = (mu * per_count) ** 2
+            sampling[gene] = variance(mu, 0.0, settings.amplification) * per_count * per_count
+        for term in range(N_ZERO_TERMS):
+            by_cell[cell, term] = _add_term(terms[term], weights[cell], informative, by_gene[term])
+
+
+@kernel
+def add_corrections(
+    counts: SparseRows, model: StrataParameters, informative: Array, by_gene: Array, by_cell: Array
+) -> None:
+    """Sum the corrections that the non-zeros make.
+
+    `by_gene`, genes × corrections, gains their sums. `by_cell`, cells × corrections, is set to
+    their sums over the genes where `informative` is 1.
+    """
+    residuals, zeros = np.empty(counts.n_columns), np.empty(counts.n_columns)
+    for cell in range(len(by_cell)):
+        genes, values = row(counts, cell)
+        unclipped_residuals(genes, values, model, cell, residuals, zeros)
+        total = squares = detected = depth = 0.0
+        for entry in range(len(genes)):
+            y, weight = np.float64(values[entry]), informative[genes[entry]]
+            first = residuals[entry] - zeros[entry]
+            second, found = first * (residuals[entry] + zeros[entry]), np.float64(first > 0)
+            add_to_row(by_gene, genes[entry], (first, second, found, y))
+            total, squares = total + weight * first, squares + weight * second
+            detected, depth = detected + weight * found, depth + weight * y
+        by_cell[cell, 0], by_cell[cell, 1] = total, squares
+        by_cell[cell, 2], by_cell[cell, 3] = detected, depth

@@ -96,17 +96,6 @@ def add_product(rows: SparseRows, dense: Array, out: Array) -> None:
 
 
 @kernel
-def add_transposed_product(rows: SparseRows, dense: Array, out: Array) -> None:
-    """out += rowsᵀ · dense."""
-    for index in range(len(dense)):
-        columns, values = row(rows, index)
-        for entry in range(len(columns)):
-            column, value = columns[entry], values[entry]
-            for component in range(dense.shape[1]):
-                out[column, component] += value * dense[index, component]
-
-
-@kernel
 def add_transpose(matrix: Array) -> None:
     """matrix += matrixᵀ, in strips of columns that stay in the nearest cache."""
     for start in range(0, len(matrix), 32):

@@ -4,18 +4,20 @@ Most counts are zero. So each loop first treats every entry as a zero, which nee
 no branches, and then patches the non-zeros.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
 
 from .compilation import Array, kernel, scalar_kernel
-from .elementary import clamp
-from .sparse import SparseRows, row
+from .elementary import clamp, exp
+from .sparse import SparseRows, compress, row
 
 # The least variance in each precision, so that μ = y = 0 gives r = 0.
 _TINY_SINGLE, _TINY_DOUBLE = 1e-37, 1e-300
 STEEP_SLOPE = 4.0  # Beyond this power of depth, interpolation in log depth loses accuracy.
+_LARGEST_ETA = math.log(1e30)  # Within ± this, float32 holds the mean.
 
 
 class ResidualSettings(NamedTuple):
@@ -149,3 +151,97 @@ def fill_residuals(
             _add_moments(out[summed:stop], sums[group[cell]])
             summed = stop
     return n_clipped
+
+
+@scalar_kernel
+def _corrected(y: float, mu: float, target: float, phi: float, settings: ResidualSettings) -> float:
+    spread = np.sqrt(variance(target, phi, settings.amplification))
+    value = target + pearson(y, mu, phi, settings) * spread
+    return np.rint(value) if value > 0 and mu > 0 else 0.0
+
+
+@kernel
+def fill_corrected(
+    counts: SparseRows,
+    model: BlockParameters,
+    target: BlockParameters,
+    indptr: Array,
+    indices: Array,
+    data: Array,
+) -> None:
+    """Write sparse rows, into buffers with room for every entry.
+
+    A zero has a negative residual, so it stays 0 unless its mean under `target` is above ½.
+    """
+    width = counts.n_columns
+    line, extent = np.zeros((1, width), np.float32), np.zeros(2, np.int64)
+    genes, work = np.empty(2 * width, np.uint32), np.empty((4, 2 * width))
+    y, mu, new_mu, phi = work[0], work[1], work[2], work[3]
+    n_abundant, listed = 0, (-1, 0.0)
+    for cell in range(len(model.scale)):
+        new_scale, new_means = target.scale[cell], target.means[target.mean_row[cell]]
+        if listed != (target.mean_row[cell], new_scale):
+            n_abundant, listed = 0, (target.mean_row[cell], new_scale)
+            for gene in range(width):
+                genes[n_abundant] = gene
+                n_abundant += new_scale * new_means[gene] > 0.5
+        stored, values = row(counts, cell)
+        own = genes[: n_abundant + len(stored)]  # Stored entries come last, and so prevail.
+        for entry in range(n_abundant):
+            y[entry] = 0.0
+        for entry in range(len(stored)):
+            own[n_abundant + entry], y[n_abundant + entry] = stored[entry], values[entry]
+        means, dispersions = model.means[model.mean_row[cell]], model.phi[model.phi_row[cell]]
+        gather(own, model.scale[cell], means, dispersions, mu, phi)
+        gather(own, new_scale, new_means, dispersions, new_mu, phi)
+        settings = read_settings(model.settings[cell])
+        for entry in range(len(own)):
+            y[entry] = _corrected(y[entry], mu[entry], new_mu[entry], phi[entry], settings)
+        for entry in range(len(own)):
+            line[0, own[entry]] = y[entry]
+        compress(line, extent, indices[indptr[cell] :], data[indptr[cell] :])
+        indptr[cell + 1] = indptr[cell] + extent[1]
+        for gene in own:
+            line[0, gene] = 0.0
+
+
+@scalar_kernel
+def mean_of(eta: float) -> float:
+    """The inverse link. Only η = −∞ gives 0: separation must not underflow to it."""
+    return exp(clamp(eta, -_LARGEST_ETA, _LARGEST_ETA)) if eta > -np.inf else 0.0
+
+
+@kernel
+def to_means(eta: Array) -> None:
+    """Apply the inverse link to a vector, in place."""
+    for index in range(len(eta)):
+        eta[index] = mean_of(eta[index])
+
+
+@kernel
+def fill_means(
+    design: SparseRows,
+    split: Array,
+    size_factors: Array,
+    coefficients: Array,
+    slope: Array,
+    out: Array,
+) -> None:
+    """μ = size factor^slope · exp(design · coefficients), and 0 in empty cells.
+
+    `coefficients` is splits × columns × genes, `slope` splits × genes, and `out` cells × genes.
+    """
+    for cell in range(len(out)):
+        eta = out[cell]
+        if size_factors[cell] == 0:
+            eta[:] = 0.0
+            continue
+        log_size, slopes = math.log(size_factors[cell]), slope[split[cell]]
+        for gene in range(len(eta)):
+            eta[gene] = slopes[gene] * log_size
+        columns, values = row(design, cell)
+        for entry in range(len(columns)):
+            value, beta = values[entry], coefficients[split[cell], columns[entry]]
+            for gene in range(len(eta)):
+                eta[gene] += value * beta[gene]
+        to_means(eta)

@@ -3,7 +3,7 @@
 from .analytic import ANALYTIC
 from .glm.fit import GLM
 from .method import FitData, Method, default_clip
-from .sctransform.fit import SCT_V1, SCT_V2
+from .sctransform import SCT_V1, SCT_V2
 
 METHODS: dict[str, Method] = {"analytic": ANALYTIC, "glm": GLM, "sct_v2": SCT_V2, "sct_v1": SCT_V1}
 

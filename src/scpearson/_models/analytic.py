@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .._blocks.counts import Counts
+from .._blocks.resources import warn
 from .._kernels.compilation import Array
-from .count_summary import CountTotals
-from .messages import warn
-from .method import FitData, Method
+from .method import CountTotals, FitData, Method
 from .regression import Regression
 
 DEFAULT_THETA = 100.0

@@ -1,4 +1,4 @@
-"""Design matrices: their structure, their rank, and least squares against them."""
+"""Design matrices: their structure, their rank and df, and least squares against them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from .._kernels import least_squares as kernels
 from .._kernels.compilation import Array
 from .._kernels.least_squares import Grouped
 from .._kernels.sparse import SparseRows
+from .._settings import settings
 
 MAX_COLUMNS = 1000
 LARGEST_VALUE = 1e100  # Beyond this a sum of squares may overflow, so it counts as infinite.
@@ -35,6 +36,13 @@ def distinct(keys: Array) -> tuple[Array, Array]:
     """A code for each key, in order of appearance, and where each code first appears."""
     codes = pd.factorize(keys)[0].astype(np.int32)
     return codes, np.searchsorted(np.maximum.accumulate(codes), np.arange(codes.max() + 1))
+
+
+def members(codes: Array, n_codes: int) -> list[Array]:
+    """The positions of each code, in order. Negative codes belong nowhere."""
+    keys = codes.astype(np.int16) if n_codes < 2**15 else codes  # Short keys sort by radix.
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.searchsorted(codes[order], np.arange(n_codes)))[1:]
 
 
 @dataclass(frozen=True)
@@ -251,3 +259,28 @@ class LeastSquares:
     def coefficients(self, cross: Array) -> Array:
         """β from XᵀWY, with zeros for aliased columns."""
         return self._inverse.T @ self.coordinates(cross)
+
+
+def df_without_absent_levels(
+    design: Design, levels: sparse.csr_array, absent: Array
+) -> tuple[Array, int]:
+    """Each gene's df, and the full rank. `levels` is cells × levels, `absent` levels × genes."""
+    repeats: Array = np.ones(levels.shape[0])
+    rank = LeastSquares(design, repeats).rank
+    if not len(design.grouped.covariates):  # One row for each group will do.
+        _, first, repeats = np.unique(design.grouped.group, return_index=True, return_counts=True)
+        design, levels = design.take(first), levels[first]
+    packed = np.ascontiguousarray(np.packbits(absent, axis=0).T)
+    _, examples, pattern = np.unique(
+        packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True
+    )
+    by_pattern, step = [], settings.block_bytes // (8 * len(repeats)) + 1
+    for start in range(0, len(examples), step):
+        weights = (levels @ absent[:, examples[start : start + step]] == 0).T * repeats
+        by_pattern.append(weights.sum(axis=1) - design.fit_each(weights)[0])
+    return np.concatenate(by_pattern)[pattern], rank
+
+
+def variance_of(rss: Array, df: Array) -> Array:
+    """RSS / df, and NaN where nothing is left to estimate it from."""
+    return np.divide(rss, df, out=np.full(len(rss), np.nan), where=df > 0)

@@ -10,14 +10,10 @@ from scipy import sparse
 from .._blocks.counts import Counts
 from .._blocks.parts import Block, from_scipy, frozen, slice_rows
 from .._kernels.compilation import Array
-from .._kernels.means import fill_means
-from .._kernels.residuals import BlockParameters
+from .._kernels.residuals import BlockParameters, fill_means
 from .._kernels.sparse import SparseRows
-from .count_summary import members
-from .design import Design, distinct
-from .df_resid import df_without_absent_levels
-from .model import Model
-from .strata import Strata
+from .design import Design, df_without_absent_levels, distinct, members
+from .model import Model, Strata
 
 _MAX_RATE_BYTES = 2**26
 

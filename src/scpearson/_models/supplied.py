@@ -6,13 +6,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from .._blocks.columns import map_columns
 from .._blocks.counts import Counts
+from .._blocks.iteration import EntryError, Pass, Summary
 from .._blocks.parts import Block, as_dense, frozen
-from .._blocks.passes import EntryError, Pass
-from .._blocks.summary import Summary
-from .._kernels.checks import LARGEST, in_range, inspect_means
+from .._blocks.passes import map_columns
 from .._kernels.compilation import Array
+from .._kernels.counts import LARGEST, in_range, inspect_means
 from .._kernels.residuals import BlockParameters
 from .design import Design, LeastSquares
 from .model import Model, Status

@@ -1,15 +1,21 @@
 """Fits made by PyDESeq2."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from anndata import AnnData
+from scipy import sparse
 
 from .._anndata import places
+from .._anndata.arguments import read_labels
+from .._anndata.entries import open_counts
+from .._anndata.fitting import FitSettings, describe_fit, prepare_fit
 from .._anndata.guards import public
-from .._anndata.importing import store_regression
+from .._anndata.writing import write
 from .._kernels.compilation import Array
 from .._models.design import Design
+from .._models.model import Status
 
 _NEEDED = (
     ("obs", "size_factors"),
@@ -17,6 +23,39 @@ _NEEDED = (
     ("varm", "LFC"),
     ("var", "dispersions"),
 )
+
+
+def store_regression(
+    adata: AnnData,
+    *,
+    size_factors: np.ndarray,
+    design: Design,
+    coefficients: np.ndarray,
+    phi: np.ndarray,
+    method: str,
+    formula: str,
+) -> None:
+    """Store μ = size factor × exp(design · coefficients) as the model of the counts in X.
+
+    `coefficients` is design columns × genes. It and `phi` are finite, and 0 for all-zero genes.
+    """
+    counts = open_counts(adata, "X", allow_fractional=False, n_jobs=None)
+    no_split = read_labels(adata, None, "")
+    settings = FitSettings("analytic", no_split, size_factors, "obs.size_factors")
+    data = prepare_fit(adata, counts, settings)
+    all_zero = data.summary.gene_totals[0] == 0
+    model = data.model(
+        design=design,
+        coefficients=coefficients[None],
+        levels=sparse.csr_array(np.ones((adata.n_obs, 1), np.float32)),
+        absent=all_zero[None, None],
+        phi=phi[None],
+    )
+    saturated = Status.saturated * (model.df_by_split == 0)
+    model = replace(model, status=np.maximum(model.status, saturated).astype(np.int8))
+    notes = {"method": method, "dispersion": "gene", "design": formula}
+    record = describe_fit(adata, data, model, settings, **notes)
+    write(adata, *record.results(adata))
 
 
 class _DeseqFit(NamedTuple):
@@ -64,10 +103,8 @@ def _fitted_counts(dds: Any) -> Array:
 
 def _read_fit(dds: Any) -> _DeseqFit:
     _require_supported(dds)
-    size_factors, phi = (
-        dds.obs["size_factors"].to_numpy(float),
-        dds.var["dispersions"].to_numpy(float),
-    )
+    size_factors = dds.obs["size_factors"].to_numpy(float)
+    phi = dds.var["dispersions"].to_numpy(float)
     matrix, coefficients = dds.obsm["design_matrix"], np.asarray(dds.varm["LFC"], np.float64).T
     counts = _fitted_counts(dds)
     all_zero = ~counts.any(axis=0)

@@ -13,8 +13,8 @@ from .._anndata.reuse import load_fit
 from .._anndata.schema import load_regression
 from .._blocks.counts import Counts
 from .._blocks.matrices import open_matrix
+from .._blocks.resources import warn
 from .._kernels.compilation import Array
-from .._models.messages import warn
 from .._models.model import Model
 
 

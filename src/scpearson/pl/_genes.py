@@ -7,7 +7,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from .._anndata import arguments
-from .._anndata.genes import gene_labels
+from .._anndata.entries import gene_labels
 from .._anndata.guards import public
 from .._anndata.schema import load_fields, load_settings
 from .._models.model import Status

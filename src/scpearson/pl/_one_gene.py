@@ -8,8 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from .._analyses.residuals import pearson_block
-from .._anndata.entries import read_matrix
-from .._anndata.genes import read_genes
+from .._anndata.entries import read_genes, read_matrix
 from .._anndata.places import read_record
 from .._anndata.reuse import LoadedModel, load_fit
 from .._blocks.parts import Block, as_dense, take

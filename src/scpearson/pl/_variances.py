@@ -11,7 +11,7 @@ from .._anndata.places import annotations, read_record, suggest
 from .._anndata.reuse import load_fit
 from .._anndata.schema import load_settings
 from .._kernels.compilation import Array
-from .._models.df_resid import variance_of
+from .._models.design import variance_of
 from ._words import describe_model, without_container
 
 _DEFAULT_KEYS = "hvg", "pearson_residuals"

@@ -4,8 +4,8 @@ from anndata import AnnData
 
 from .._anndata import places, writing
 from .._anndata.embedding import default_key, embed
+from .._anndata.entries import read_mask
 from .._anndata.flavors import DEFAULT, Steps
-from .._anndata.genes import read_mask
 from .._anndata.guards import public
 from .._anndata.reuse import load_fit, mean_counts
 from .._anndata.selection import default_mask

@@ -8,8 +8,8 @@ from anndata import AnnData
 from .._analyses import fit_check
 from .._analyses.quantile import Uniforms
 from .._anndata import arguments, writing
+from .._anndata.entries import read_mask
 from .._anndata.fitting import fit_own_rates
-from .._anndata.genes import read_mask
 from .._anndata.guards import public
 from .._anndata.places import Place
 from .._anndata.reuse import load_fit, mean_counts

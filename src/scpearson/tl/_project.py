@@ -14,9 +14,9 @@ from .._anndata.fitting import depth_features
 from .._anndata.guards import public, require_anndata
 from .._anndata.places import Place
 from .._blocks.counts import Counts
+from .._blocks.resources import warn
 from .._kernels.compilation import Array
 from .._models.design import Design
-from .._models.messages import warn
 from .._models.regression import Regression
 
 _MOST_LACKING_COUNTS = 0.25

@@ -4,20 +4,23 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._analyses.linear import BAD_WEIGHT, Response, fit_linear, linear_residuals
+from .._analyses.linear import (
+    BAD_WEIGHT,
+    Response,
+    confidence_interval,
+    fit_linear,
+    linear_residuals,
+    moderate_variances,
+)
 from .._analyses.residuals import Layout
-from .._analyses.variances import confidence_interval, moderate_variances
 from .._anndata import arguments, writing
 from .._anndata.designs import read_design
-from .._anndata.entries import Entries, read_entries, read_matrix
-from .._anndata.genes import read_mask
+from .._anndata.entries import Entries, read_entries, read_mask, read_matrix
 from .._anndata.guards import public
 from .._blocks.passes import choose_lazy
-from .._blocks.resources import count_threads
+from .._blocks.resources import count_threads, warn
 from .._kernels.compilation import Array
-from .._models.design import LeastSquares
-from .._models.df_resid import variance_of
-from .._models.messages import warn
+from .._models.design import LeastSquares, variance_of
 from .._version import __version__
 
 

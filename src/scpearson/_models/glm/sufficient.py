@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 
 from ..._blocks.counts import Counts
+from ..._blocks.iteration import Pass, Summary
 from ..._blocks.parts import Block, frozen, take
-from ..._blocks.passes import Pass
 from ..._blocks.resources import map_threads
-from ..._blocks.summary import Summary
 from ..._kernels import counts as kernels
 from ..._kernels.compilation import Array
 from ..._kernels.counts import DEPTH_NODES, FINE_BINS_PER_OCTAVE, LOWEST_OCTAVE, VALUE_NODES
 from ..._kernels.glm import Distribution
-from ..count_summary import CountHistogram, members
+from ..design import members
+from ..method import CountHistogram
 from ..nodes import DepthNodes, chebyshev_rule, to_weights
 
 
@@ -69,10 +69,8 @@ class _Collector:
         if request.nodes is not None:
             start = np.searchsorted(request.cells, block.rows.start)
             own = slice(start, start + len(cells))
-            interval, position = (
-                frozen(request.nodes.interval[own]),
-                frozen(request.nodes.position[own]),
-            )
+            interval = frozen(request.nodes.interval[own])
+            position = frozen(request.nodes.position[own])
             for name in sums.keys() & {"counts", "squares"}:
                 kernels.add_depth_moments(counts, interval, position, name == "squares", sums[name])
 

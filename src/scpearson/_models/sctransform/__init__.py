@@ -1,1 +1,0 @@
-"""SCTransform v1 and v2."""
