@@ -1,7 +1,15 @@
 """Saving never loses data, and PyDESeq2's fits are read as they were made."""
 
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+
 import anndata
 import dask.array
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -126,6 +134,161 @@ def test_a_failed_write_leaves_the_target(adata, tmp_path, suffix):
         scp.io.write(broken, target)
     assert_same_anndata(read(target), adata)
     assert list(tmp_path.iterdir()) == [target]
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(("suffix", "mode"), [(".h5ad", 0o600), (".h5ad", 0o664), (".zarr", 0o750)])
+def test_write_keeps_the_mode(adata, tmp_path, suffix, mode):
+    target, seen = save(adata, tmp_path / f"results{suffix}"), set()
+    target.chmod(mode)
+
+    def look(block):
+        seen.add((tmp_path / f"results{suffix}.partial").stat().st_mode & 0o777)
+        return block
+
+    adata.X = dask.array.zeros(adata.shape).map_blocks(look, meta=np.zeros((0, 0)))
+    scp.io.write(adata, target)
+    assert (target.stat().st_mode & 0o777, seen) == (mode, {0o700})
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_no_thread_writes_on_after_an_interrupt(adata, tmp_path, suffix):
+    def slow(block, block_id=None):
+        if block_id == (2, 0):
+            raise KeyboardInterrupt
+        time.sleep(0.3 * block_id[0])
+        return block
+
+    ones = dask.array.ones(adata.shape, chunks=(adata.n_obs // 3 + 1, -1))
+    adata.X = ones.map_blocks(slow, meta=np.zeros((0, 0)))
+    with dask.config.set(num_workers=3), pytest.raises(KeyboardInterrupt):
+        scp.io.write(adata, tmp_path / f"results{suffix}")
+    time.sleep(0.5)
+    assert not list(tmp_path.iterdir())
+
+
+def run_python(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+FULL_DISK = """
+import resource, sys, numpy as np, scpearson as scp
+adata = scp.datasets.simulate(n_cells=2000, n_genes=300, rng=0)
+adata.layers["dense"] = np.random.default_rng(0).random(adata.shape)
+for path in sys.argv[1:]:
+    for limit in (100, 3000, 20_000, 100_000):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+        try:
+            scp.io.write(adata, path)
+        except OSError as error:
+            print(error.errno, error.strerror)
+"""
+
+
+@pytest.mark.posix
+def test_a_full_disk_is_a_plain_error(adata, tmp_path):
+    targets = [save(adata, tmp_path / f"results{suffix}") for suffix in SUFFIXES]
+    result = run_python(FULL_DISK, *targets)
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
+    assert result.stdout.splitlines() == [f"{errno.EFBIG} {os.strerror(errno.EFBIG)}"] * 8
+    assert set(tmp_path.iterdir()) == set(targets)
+    for target in targets:
+        assert_same_anndata(read(target), adata)
+
+
+KILLED_BETWEEN_RENAMES = """
+import os, shutil, signal, sys, scpearson as scp
+shutil.copymode = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+scp.io.write(scp.datasets.simulate(n_cells=20, n_genes=10, rng=0), sys.argv[1])
+"""
+
+
+@pytest.mark.posix
+def test_a_kill_between_the_renames_loses_nothing(adata, tmp_path, monkeypatch):
+    target, partial = save(adata, tmp_path / "results.zarr"), tmp_path / "results.zarr.partial"
+    assert run_python(KILLED_BETWEEN_RENAMES, target).returncode == -signal.SIGKILL
+    assert list(tmp_path.iterdir()) == [partial]
+    assert anndata.read_zarr(partial / "unfinished").shape == (20, 10)
+    with pytest.raises(ValueError, match=r"still reads its data from .*partial"):
+        scp.io.write(read_lazy(partial / "previous"), target)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("shutil.copymode", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        scp.io.write(adata[:5], target)
+    assert list(tmp_path.iterdir()) == [target]
+    assert_same_anndata(read(target), adata)
+
+
+def test_only_our_own_partial_folder_is_replaced(adata, tmp_path):
+    target, partial = tmp_path / "results.h5ad", tmp_path / "results.h5ad.partial"
+    partial.mkdir()
+    (partial / "notes").write_text("mine")
+    with pytest.raises(FileExistsError, match="no earlier write left it"):
+        scp.io.write(adata, target)
+    (partial / "notes").rename(partial / "unfinished")
+    scp.io.write(adata, target)
+    assert list(tmp_path.iterdir()) == [target]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_write_takes_a_lazy_uns(adata, tmp_path, suffix):
+    arrays = {
+        "numbers": pd.array([1, None], "Int64"),
+        "flags": pd.array([True, None], "boolean"),
+        "words": pd.array(["a", None], "string"),
+        "levels": pd.Categorical(["a", "b"]),
+    }
+    adata.uns["nested"] = arrays
+    source = save(adata, tmp_path / f"counts{suffix}")
+    scp.io.write(read_lazy(source), target := tmp_path / f"results{suffix}")
+    for name, values in read(source).uns["nested"].items():
+        pd.testing.assert_extension_array_equal(read(target).uns["nested"][name], values)
+
+
+@pytest.mark.filterwarnings("ignore:Forward slashes")
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_write_a_name_with_a_slash(adata, tmp_path, suffix):
+    adata.obs["CD4/CD8"], target = adata.obs["age"], tmp_path / f"results{suffix}"
+    if hasattr(anndata, "WriteCompat"):
+        adata.layers["a/b"] = dask.array.from_array(dense(adata.X))
+    elif suffix == ".zarr":
+        with pytest.raises(ValueError, match=r"'CD4/CD8' of `adata.obs`.*'CD4_CD8'"):
+            scp.io.write(adata, target)
+        assert not list(tmp_path.iterdir())
+        adata.obs = adata.obs.rename(columns={"CD4/CD8": "CD4_CD8"})
+    scp.io.write(adata, target)
+    saved = read(target)
+    pd.testing.assert_series_equal(saved.obs.iloc[:, -1], adata.obs.iloc[:, -1])
+    assert set(saved.layers) == set(adata.layers)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_layer_on_disk_is_streamed(adata, tmp_path, small_blocks, monkeypatch, suffix):
+    source, target = save(adata, tmp_path / "counts.h5ad"), tmp_path / f"results{suffix}"
+    with h5py.File(source) as file:
+        adata.layers["on_disk"] = on_disk = anndata.io.sparse_dataset(file["X"])
+        get_rows, heights = type(on_disk).__getitem__, []
+
+        def counting(self, rows):
+            heights.append((block := get_rows(self, rows)).shape[0])
+            return block
+
+        monkeypatch.setattr(type(on_disk), "__getitem__", counting)
+        scp.io.write(adata, target)
+        with pytest.raises(ValueError, match="still reads its data from"):
+            scp.io.write(adata, source)
+    assert max(heights) < sum(heights) == adata.n_obs
+    np.testing.assert_array_equal(dense(read(target).layers["on_disk"]), dense(adata.X))
+
+
+@pytest.mark.filterwarnings("error")
+def test_writing_zarr_does_not_warn(adata, tmp_path):
+    scp.io.write(adata, tmp_path / "results.zarr")
 
 
 def test_targets_that_are_refused(adata, tmp_path):
