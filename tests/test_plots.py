@@ -6,10 +6,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from scipy import stats
-from support import dense, layer, means, wrap
+from support import dense, layer, means
 
 import scpearson as scp
-from scpearson.pl._spectrum import spectrum
+from scpearson.pl import spectrum
 from scpearson.pl._style import label_points
 
 NOT_MATHEMATICS = r"$\nonsense{$"
@@ -55,17 +55,13 @@ def test_residual_variance_is_of_the_current_model(adata):
     expected = np.column_stack(
         [mean_counts(adata), scp.pp.pearson_residuals(adata, out=True).variance]
     )[mean_counts(adata) > 0]
-    var, uns = adata.var.copy(), set(adata.uns)
-    ax = scp.pl.residual_variance(adata, n_labels=0)
-    np.testing.assert_allclose(points(ax, "other"), expected, rtol=1e-5)
-    assert ax.get_title().startswith("GLM ~ group\ncomputed for this plot")
-    assert adata.var.equals(var)
-    assert set(adata.uns) == uns
+    with pytest.raises(ValueError, match=r"no residual variances of the current.*pearson_resid"):
+        scp.pl.residual_variance(adata)
 
     scp.pp.pearson_residuals(adata, out="var.glm")
     ax = scp.pl.residual_variance(adata, n_labels=0)
     np.testing.assert_allclose(points(ax, "other"), expected, rtol=1e-5)
-    assert "var['glm_variance']" in ax.get_title()
+    assert ax.get_title().startswith("GLM ~ group\nvar['glm_variance']")
 
     scp.pp.highly_variable_genes(adata, n_top_genes=7, out="var.top")
     ax = scp.pl.residual_variance(adata, key="top", n_labels=0)
@@ -81,48 +77,32 @@ def test_residual_variance_after_scanpys_selection(adata):
     adata.uns["hvg"] = {"flavor": "pearson_residuals", "computed_on": "adata.X"}
     assert texts(scp.pl.residual_variance(adata).texts) == list(adata.var_names[:-3:-1])
     scp.pp.fit_nb(adata)
-    assert "computed for this plot" in scp.pl.residual_variance(adata, n_labels=0).get_title()
+    with pytest.raises(ValueError, match="no residual variances of the current model"):
+        scp.pl.residual_variance(adata)
 
 
-def test_dispersion_of_one_split(adata):
-    scp.pp.fit_nb(adata, method="glm", split_by="batch")
+@pytest.mark.parametrize("design", ["~ 1", "~ age"])
+def test_dispersion_of_one_split(adata, design):
+    scp.pp.fit_nb(adata, method="glm", design=design, split_by="batch")
+    fitted = means(adata)
+    adata.X = adata.X.log1p()  # The counts are not needed.
     ax, present = scp.pl.dispersion(adata, split="b"), np.isfinite(adata.varm["nb_phi_raw"][:, 1])
     in_b = (adata.obs["batch"] == "b").to_numpy()
     own, used = points(ax, "each gene"), points(ax, "used")
-    np.testing.assert_allclose(own[:, 0], mean_counts(adata[in_b])[present])
+    np.testing.assert_allclose(own[:, 0], fitted[in_b].mean(axis=0)[present], rtol=1e-5)
     np.testing.assert_allclose(own[:, 1], adata.varm["nb_phi_raw"][present, 1])
     np.testing.assert_allclose(used[:, 1], adata.varm["nb_phi"][present, 1])
     with pytest.raises(ValueError, match="'a', 'b'"):
         scp.pl.dispersion(adata, split="c")
 
-    fitted = means(adata)[in_b].mean(axis=0)[present]
-    adata.X = adata.X.log1p()
-    with pytest.warns(UserWarning, match="fitted means"):
-        ax = scp.pl.dispersion(adata, split="b")
-    np.testing.assert_allclose(points(ax, "used")[:, 0], fitted, rtol=1e-5)
 
-
-@pytest.mark.parametrize("supplied", [False, True])
-def test_a_given_dispersion_is_shown_beside_the_genes_own(supplied):
-    rng = np.random.default_rng(0)
-    mu = np.outer(rng.lognormal(0, 0.3, 500), np.geomspace(2, 50, 60))
-    adata = wrap(rng.negative_binomial(4, 4 / (4 + mu)).astype(np.float32), depth=mu[:, 0])
-    if supplied:
-        scp.pp.pearson_residuals(adata, mean=mu, theta=100, rank=0)
-    else:
-        scp.pp.fit_nb(adata, size_factors="depth", clip=1)
-        mu = means(adata)
-    ax, variance, df = scp.pl.dispersion(adata), mu + mu**2 / 100, 500 - (not supplied)
-    excess = ((adata.X - mu) ** 2 / variance).sum(axis=0) - df
-    own = points(ax, "each gene")[:, 1]
-    np.testing.assert_allclose(own, 0.01 + excess / (df * (mu**2 / variance).mean(axis=0)), 1e-4)
-    assert np.median(own) == pytest.approx(0.25, rel=0.05)
-    np.testing.assert_allclose(points(ax, "used by the model: θ = 100")[:, 1], 0.01)
-
-    adata.layers["counts"], adata.X = adata.X, np.log1p(adata.X)
-    with pytest.warns(UserWarning, match="use="):
-        assert len(scp.pl.dispersion(adata).collections) == 1
-    np.testing.assert_allclose(points(scp.pl.dispersion(adata, use="counts"), "each")[:, 1], own)
+def test_a_given_dispersion_is_shown_alone(adata):
+    scp.pp.fit_nb(adata)
+    ax, mean = scp.pl.dispersion(adata), mean_counts(adata)
+    assert len(ax.collections) == 1
+    drawn = points(ax, "used by the model: θ = 100")
+    np.testing.assert_allclose(drawn[:, 0], mean[mean > 0])
+    np.testing.assert_allclose(drawn[:, 1], 0.01)
 
 
 def test_gene_fit(adata):
@@ -146,17 +126,16 @@ def test_the_band_follows_amplification(adata):
 def test_many_groups_stand_side_by_side(adata):
     scp.pp.fit_nb(adata, method="glm", design="~ group * batch", phi=0.3)
     ax, active = scp.pl.gene_fit(adata, "gene_9"), adata.obs["nb_size_factor"] > 0
-    groups = adata.obs["group"].astype(str) + ", " + adata.obs["batch"].astype(str)
+    in_a = ["baseline", "group[group_1]", "group[group_2]"]
+    in_b = ["batch[b]", "group[group_1], batch[b]", "group[group_2], batch[b]"]
+    groups = np.array([in_a, in_b])[adata.obs["batch"].cat.codes, adata.obs["group"].cat.codes]
     names, drawn = texts(ax.get_xticklabels()), points(ax, "counts")
-    assert names == sorted(set(groups))
+    assert names == in_a + in_b
     assert [names[round(x)] for x in drawn[:, 0]] == list(groups[active])
     np.testing.assert_array_equal(drawn[:, 1], dense(adata.X)[active, 9])
     for name, curve in zip(names, ax.lines, strict=True):
         mu = means(adata)[active & (groups == name), 9]
         np.testing.assert_allclose(curve.get_ydata(), np.sort(mu), rtol=1e-5)
-
-    del adata.obs["batch"]
-    assert "batch[T.b]" in texts(scp.pl.gene_fit(adata, "gene_9").get_xticklabels())
 
 
 def test_bulk_samples_are_named(adata):
@@ -164,7 +143,8 @@ def test_bulk_samples_are_named(adata):
     bulk.obs["treated"] = [True, False] * 4
     scp.pp.fit_nb(bulk, method="glm", design="~ treated", phi=0.1)
     ax, order = scp.pl.gene_fit(bulk, "gene_9"), [1, 3, 5, 7, 0, 2, 4, 6]
-    names = [f"{name} (treated = {value})" for name, value in bulk.obs["treated"].items()]
+    groups = np.where(bulk.obs["treated"], "treated[True]", "baseline")
+    names = [f"{name} ({group})" for name, group in zip(bulk.obs_names, groups, strict=True)]
     assert texts(ax.get_xticklabels()) == [names[at] for at in order]
     np.testing.assert_array_equal(points(ax, "counts")[:, 1], dense(bulk.X)[order, 9])
     np.testing.assert_allclose(points(ax, "fitted")[:, 1], means(bulk)[order, 9], rtol=1e-5)
@@ -180,7 +160,7 @@ def test_residuals_of_a_count_model(adata, design):
     drawn = points(scp.pl.residuals(adata, "gene_9", against="age"), "")
     np.testing.assert_allclose(drawn[:, 0], adata.obs["age"][active])
     labels = scp.pl.gene_fit(adata, "gene_9").get_legend_handles_labels()[1]
-    curves = {"group_0", "group_1", "group_2"}
+    curves = {"baseline", "group[group_1]", "group[group_2]"}
     assert set(labels) - {"95% band"} == ({"counts", "fitted mean"} if "age" in design else curves)
 
 
@@ -218,6 +198,7 @@ def test_gene_symbols(adata):
     adata.var["symbol"] = adata.var_names.str.upper()
     adata.var.loc[["gene_1", "gene_2"], "symbol"] = "TWIN"
     scp.pp.fit_nb(adata)
+    scp.pp.pearson_residuals(adata)
     for plot in (scp.pl.gene_fit, scp.pl.residuals):
         ax = plot(adata, "GENE_9", gene_symbols="symbol")
         assert ax.get_title().startswith("GENE_9")
@@ -234,6 +215,7 @@ def test_only_show_true_shows(adata, monkeypatch):
     shown = []
     monkeypatch.setattr(plt, "show", lambda: shown.append(True))
     scp.pp.fit_nb(adata)
+    scp.pp.pearson_residuals(adata)
     adata.uns["pca"] = {"variance": [3.0, 1.0], "noise_edge": 2.0, "n_signal": 1}
     ax = plt.subplots()[1]
     for plot, keywords in (

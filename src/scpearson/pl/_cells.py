@@ -1,5 +1,6 @@
 """Plots of one gene, with a point for each cell."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,60 +9,102 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from scipy import stats
 
+from .._analyses.residuals import pearson_block
 from .._anndata import arguments
+from .._anndata.entries import read_genes, read_matrix
 from .._anndata.guards import public
+from .._anndata.places import read_record
+from .._anndata.reuse import LoadedModel, load_fit
+from .._blocks.parts import Block, as_dense, take
+from .._blocks.passes import run, storing
+from .._blocks.resources import count_threads
 from .._kernels.compilation import Array
-from ._one_gene import find_gene, under_count_model, under_linear_model
-from ._style import (
-    BLUE,
-    COLORS,
-    GREY,
-    ORANGE,
-    PALE_BLUE,
-    dots,
-    finish,
-    label_points,
-    legend,
-    name_ticks,
-    new_axes,
-    plain_numbers,
-)
-from ._words import describe_model, name_groups
+from .._models.model import Model, means_of
+from . import _style as style
+from ._style import BLUE, COLORS, GREY, ORANGE, PALE_BLUE
 
 _MAX_NAMED_SAMPLES, _MAX_GROUPS = 30, 60
 
 
-def _quantile(probability: float, cells: pd.DataFrame, amplification: float) -> Array:
-    """Of the molecules, in counts."""
-    mu = cells["fitted"].to_numpy() / amplification
-    theta = 1 / np.maximum(cells["phi"].to_numpy(), 1e-10)
-    return amplification * stats.nbinom.ppf(probability, theta, theta / (theta + mu))
+def _find_gene(adata: AnnData, gene: str, gene_symbols: Any) -> Array:
+    """Its position, as an array of one."""
+    if not isinstance(gene, str):
+        raise TypeError(f"This plot takes the name of one gene, not a {type(gene).__name__}.")
+    genes = read_genes(adata, [gene], gene_symbols)
+    if len(genes) > 1:
+        advice = "Call `.var_names_make_unique()` first."
+        if gene_symbols is not None:
+            names = " or ".join(repr(str(name)) for name in adata.var_names[genes[:5]])
+            advice = f"Leave out `gene_symbols`, and ask for {names}."
+        raise ValueError(f"{len(genes)} genes are called {gene!r}. {advice}")
+    return genes
 
 
-def _draw_fit(
-    ax: Axes,
-    cells: pd.DataFrame,
-    color: str,
-    labels: tuple[str, str],
-    *,
-    level: float,
-    amplification: float,
-    as_curve: bool,
-    n_cells: int,
-) -> None:
-    """The fitted means and their band, with one of the `labels` each."""
-    # A thousand cells, spread along the axis, are enough to draw with.
-    spread = np.unique(np.linspace(0, len(cells) - 1, 1000).astype(int))
-    cells = cells.sort_values("x").iloc[spread]
-    low, high = (_quantile((1 + side * level) / 2, cells, amplification) for side in (-1, 1))
-    if as_curve:
-        ax.fill_between(cells["x"], low, high, color=color, alpha=0.2, linewidth=0, label=labels[1])
-        ax.plot(cells["x"], cells["fitted"], color=color, label=labels[0])
-    else:
-        # The bars are opaque, since many translucent ones would add up and hide the counts.
-        width = 8 if n_cells <= _MAX_NAMED_SAMPLES else 1
-        ax.vlines(cells["x"], low, high, PALE_BLUE, linewidth=width, label=labels[1], zorder=0)
-        dots(ax, cells["x"], cells["fitted"], color, n_cells, label=labels[0], marker="D")
+def _describe_cells(model: Model, block: Block) -> Array:
+    parameters = model.parameters(block)
+    columns = as_dense(block.parts[0]), means_of(parameters), parameters.phi[parameters.phi_row]
+    return np.hstack([*columns, pearson_block(model, np.float64, block)])
+
+
+def _under_count_model(adata: AnnData, gene: Array, use: Any) -> tuple[pd.DataFrame, LoadedModel]:
+    """The gene in the cells that are not empty, indexed by their positions."""
+    fitted = load_fit(adata, use, None, reuse_model=True)
+    counts, model, _ = fitted = fitted.select(fitted.covered(gene, adata.var_names, strict=True))
+    values = counts.run(storing("Reading the gene", partial(_describe_cells, model), 4))["matrix"]
+    table = pd.DataFrame(values, columns=["count", "fitted", "phi", "residual"])
+    return table.assign(size=model.size_factors)[model.size_factors > 0], fitted
+
+
+def _read_gene(adata: AnnData, place: Any, gene: Array) -> Array:
+    matrix, positions = read_matrix(adata, place)
+    column = gene if positions is None else positions[gene]
+    job = storing("Reading the gene", lambda block: as_dense(take(block.parts[0], column)), 1)
+    return run(job, [matrix], count_threads(None))["matrix"][:, 0]
+
+
+def _under_linear_model(adata: AnnData, gene: Array, key: str, use: Any) -> pd.DataFrame:
+    record = read_record(adata, key)
+    if not record.get("residuals"):
+        raise ValueError(
+            f"`uns[{key!r}]` records no linear model with residuals. "
+            "Run `scp.tl.residual_variance` with `residuals_out`."
+        )
+    values = _read_gene(adata, record["use"] if use is None else use, gene)
+    errors = _read_gene(adata, record["residuals"], gene)
+    return pd.DataFrame({"fitted": values - errors, "residual": errors}).dropna()
+
+
+def _name_row(columns: tuple[str, ...], row: Array) -> str:
+    """A row of the design, such as "donor[b], dose = 2". A product names each level once."""
+    terms: list[str] = []
+    for at in np.flatnonzero(row):
+        name = columns[at].replace("[T.", "[")
+        if row[at] == 1 and name.endswith("]"):
+            terms += name.replace("]:", "]\n").splitlines()
+        elif name != "Intercept":
+            terms.append(f"{name} = {row[at]:g}")
+    return ", ".join(dict.fromkeys(terms)) or "baseline"
+
+
+def _name_groups(model: Model, splits: Any, cells: Array) -> tuple[Array, list[str]]:
+    """A code for each of `cells`, by its split and its discrete design columns, and their names."""
+    labels = [[str(split)] for split in splits] or [[]]
+    rows: list[list[str]] = [[]]
+    group = np.zeros(len(cells), int)
+    if model.design is not None and (grouped := model.design.grouped).table.shape[1] > 1:
+        order = np.lexsort(grouped.table)  # the baseline first
+        group = np.argsort(order)[grouped.group[cells]]
+        rows = [[_name_row(model.design.columns, row)] for row in grouped.table.T[order]]
+    keys, codes = np.unique(model.split[cells] * len(rows) + group, return_inverse=True)
+    return codes, [", ".join(labels[key // len(rows)] + rows[key % len(rows)]) for key in keys]
+
+
+def _with_band(cells: pd.DataFrame, level: float, amplification: float) -> pd.DataFrame:
+    """A thousand of the cells, spread along the axis, are enough to draw with."""
+    cells = cells.sort_values("x").iloc[np.unique(np.linspace(0, len(cells) - 1, 1000).astype(int))]
+    mu, theta = cells["fitted"] / amplification, 1 / np.maximum(cells["phi"], 1e-10)  # of molecules
+    low, high = stats.nbinom.interval(level, theta, theta / (theta + mu))
+    return cells.assign(low=amplification * low, high=amplification * high)
 
 
 def _side_by_side(codes: Array, size: pd.Series) -> Array:
@@ -88,6 +131,7 @@ def gene_fit(
     side, each with its cells in order of depth. Up to 30 samples, as in bulk data, are shown one
     by one under their names. Where the mean depends on more than group and depth, as with a
     continuous covariate or supplied means, each cell gets a mark and a bar in place of a curve.
+    Groups are named by the design's columns, so that of the reference levels is "baseline".
 
     Parameters
     ----------
@@ -115,12 +159,11 @@ def gene_fit(
     >>> ax = scp.pl.gene_fit(adata, "gene_7")
     """
     level = arguments.number(level, "level", 0, 1, "()")
-    table, (_, model, settings) = under_count_model(
-        adata, find_gene(adata, gene, gene_symbols), use
-    )
+    position = _find_gene(adata, gene, gene_symbols)
+    table, (_, model, settings) = _under_count_model(adata, position, use)
     if table.empty:
         raise ValueError("All these cells are empty, so there is nothing to plot.")
-    codes, names = name_groups(adata, settings, model, table.index.to_numpy())
+    codes, names = _name_groups(model, settings["splits"], table.index.to_numpy())
     has_curves = model.strata is not None and len(table) > 3 * len(names)
     if len(table) <= _MAX_NAMED_SAMPLES:
         order = np.argsort(codes, kind="stable")
@@ -138,37 +181,37 @@ def gene_fit(
         if len(names) > _MAX_GROUPS:
             codes, has_curves = np.zeros_like(codes), False
 
-    title = f"{gene}\n{describe_model(adata, settings)}"
-    ax, groups = new_axes(ax, x_label, "Count", title, ticks=ticks), table.groupby(codes)
+    title = f"{gene}\n{style.describe_model(adata, settings)}"
+    ax, groups = style.new_axes(ax, x_label, "Count", title, ticks=ticks), table.groupby(codes)
     is_overlaid = groups.ngroups > 1 and not ticks
     if not is_overlaid:
         color = "black" if len(table) <= _MAX_NAMED_SAMPLES else GREY
-        dots(ax, table["x"], table["count"], color, label="counts")
+        style.dots(ax, table["x"], table["count"], color, label="counts")
     for code, (_, cells) in enumerate(groups):
         color, labels = BLUE, ("", "") if code else ("fitted mean", f"{level:.0%} band")
         if is_overlaid:
             color, labels = COLORS[code], (names[code], labels[1])
-            dots(ax, cells["x"], cells["count"], color, len(table))
-        _draw_fit(
-            ax,
-            cells,
-            color,
-            labels,
-            level=level,
-            amplification=model.amplification,
-            as_curve=has_curves,
-            n_cells=len(table),
-        )
+            style.dots(ax, cells["x"], cells["count"], color, len(table))
+        fit = _with_band(cells, level, model.amplification)
+        band = fit["x"], fit["low"], fit["high"]
+        if has_curves:
+            ax.fill_between(*band, color=color, alpha=0.2, linewidth=0, label=labels[1])
+            ax.plot(fit["x"], fit["fitted"], color=color, label=labels[0])
+        else:
+            # The bars are opaque, since many translucent ones would add up and hide the counts.
+            width = 8 if len(table) <= _MAX_NAMED_SAMPLES else 1
+            ax.vlines(*band, PALE_BLUE, linewidth=width, label=labels[1], zorder=0)
+            style.dots(ax, fit["x"], fit["fitted"], color, len(table), label=labels[0], marker="D")
     if ticks:
-        name_ticks(ax, ticks)
+        style.name_ticks(ax, ticks)
     else:
         ax.set_xscale("log")
     if table["count"].max() > max(20, 10 * table["count"].quantile(0.25)):
         ax.set_yscale("symlog", linthresh=1, linscale=0.4)  # or a few cells flatten all the rest
         ax.set_ylim(0.7 * ax.dataLim.y0 - 0.3, 1.3 * ax.dataLim.y1)
-    plain_numbers(ax)
-    legend(ax, outside=True)
-    return finish(ax, show)
+    style.plain_numbers(ax)
+    style.legend(ax, outside=True)
+    return style.finish(ax, show)
 
 
 @public
@@ -215,27 +258,22 @@ def residuals(
     >>> scp.pp.fit_nb(adata)
     >>> ax = scp.pl.residuals(adata, "gene_7", against="group")
     """
-    position = find_gene(adata, gene, gene_symbols)
-    table = (
-        under_count_model(adata, position, use)[0]
-        if model == "nb"
-        else under_linear_model(adata, position, model, use)
-    )
+    position = _find_gene(adata, gene, gene_symbols)
+    if model == "nb":
+        table, _ = _under_count_model(adata, position, use)
+    else:
+        table = _under_linear_model(adata, position, model, use)
     x, label = table["fitted"], "Fitted value"
     if against is not None:
-        x = (
-            arguments.vector(adata, against, "against", "obs")
-            .reset_index(drop=True)
-            .loc[table.index]
-            .dropna()
-        )
+        values = arguments.vector(adata, against, "against", "obs").reset_index(drop=True)
+        x = values.loc[table.index].dropna()
         label = str(x.name).removeprefix("obs.").strip("`")
     y = table["residual"].loc[x.index]
-    ax = new_axes(ax, label, "Pearson residual" if model == "nb" else "Residual", gene)
+    ax = style.new_axes(ax, label, "Pearson residual" if model == "nb" else "Residual", gene)
     ax.axhline(0, color="black", linewidth=0.6, linestyle="--")
     if pd.api.types.is_numeric_dtype(x) and not pd.api.types.is_bool_dtype(x):
         x = x.astype(float)
-        dots(ax, x, y, GREY)
+        style.dots(ax, x, y, GREY)
         bins = (x.rank(method="max") - 1) * np.clip(len(x) // 10, 2, 20) // len(x)
         means = x.groupby(bins).mean(), y.groupby(bins).mean()
         ax.plot(*means, "o-", color=ORANGE, markersize=3, label="local mean")
@@ -244,14 +282,12 @@ def residuals(
     else:
         codes, names = pd.factorize(x, sort=True)
         x = codes + np.random.default_rng(0).uniform(-0.3, 0.3, len(codes))
-        dots(ax, x, y, GREY)
-        positions = np.arange(len(names))
-        ax.hlines(
-            y.groupby(codes).mean(), positions - 0.4, positions + 0.4, color=ORANGE, label="mean"
-        )
-        name_ticks(ax, names)
-    plain_numbers(ax)
-    legend(ax, outside=True)
+        style.dots(ax, x, y, GREY)
+        at = np.arange(len(names))
+        ax.hlines(y.groupby(codes).mean(), at - 0.4, at + 0.4, color=ORANGE, label="mean")
+        style.name_ticks(ax, names)
+    style.plain_numbers(ax)
+    style.legend(ax, outside=True)
     if len(y) <= _MAX_NAMED_SAMPLES:
-        label_points(ax, x, y, adata.obs_names[y.index])
-    return finish(ax, show)
+        style.label_points(ax, x, y, adata.obs_names[y.index])
+    return style.finish(ax, show)

@@ -6,7 +6,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -16,12 +15,11 @@ from .._anndata.places import exists, read, read_record
 from .._anndata.schema import load_settings, read_entry
 from .._kernels.compilation import Array
 from ..tl._check_fit import MEAN_SQUARE, RECORD, read_by
-from ._style import BLUE, GREY, ORANGE, dots, finish, label_points, legend, name_ticks, new_axes
-from ._words import without_container
+from . import _style as style
+from ._style import BLUE, GREY, ORANGE
 
 _OUTLYING_RATIO, _OUTLYING_SPREADS = 2, 4
 _FEW = 30  # Up to here every sample or group has its name on an axis.
-_SHORT = ticker.EngFormatter(sep="")
 _LEAST_GENES = 5  # for a point on a curve over abundance
 
 
@@ -51,19 +49,6 @@ def _outlying(mean_squares: pd.Series) -> Array:
     return order[: np.count_nonzero(mean_squares > limit)]
 
 
-def _plain_log(ax: Axes, name: str) -> None:
-    """A log axis with ordinary numbers, and enough of them on a short range."""
-    ax.set(**{f"{name}scale": "log"})
-    axis = getattr(ax, f"{name}axis")
-    low, high = axis.get_view_interval()
-    if name == "x" and high < 5 * low:  # The y axes always reach from 0.5 to 2.
-        axis.set_major_locator(ticker.MaxNLocator(5))
-    elif high < 100 * low:
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    axis.set_major_formatter(lambda value, _: _SHORT(value) if value >= 1e4 else f"{value:,g}")
-    axis.set_minor_locator(ticker.NullLocator())
-
-
 def _reference(ax: Axes, level: float, least_range: tuple[float, float]) -> None:
     """The line of a true model. The least range keeps a small departure looking small."""
     ax.axhline(level, color="black", linewidth=0.6, linestyle="--")
@@ -72,36 +57,35 @@ def _reference(ax: Axes, level: float, least_range: tuple[float, float]) -> None
 
 
 def _variances(ax: Axes, table: pd.DataFrame) -> None:
-    new_axes(ax, "Mean count", "Residual variance", "Variance by abundance")
+    style.new_axes(ax, "Mean count", "Residual variance", "Variance by abundance")
     ax.plot(table["mean_count"], table["residual_variance"], ".-", color=GREY, label="all genes")
     ax.plot(table["mean_count"], table["median_variance"], ".-", color=BLUE, label="median gene")
     _reference(ax, 1, (0.5, 2))
-    _plain_log(ax, "x")
-    _plain_log(ax, "y")
-    legend(ax)
+    ax.set(xscale="log", yscale="log")
+    style.legend(ax)
 
 
 def _zeros(ax: Axes, table: pd.DataFrame) -> None:
-    new_axes(ax, "Mean count", "Share of zeros", "Zeros by abundance")
+    style.new_axes(ax, "Mean count", "Share of zeros", "Zeros by abundance")
     ax.plot(table["mean_count"], table["expected_zeros"], "k--", linewidth=0.8, label="expected")
     ax.plot(table["mean_count"], table["observed_zeros"], ".", color=BLUE, label="observed")
     ax.set_ylim(-0.04, 1.04)
-    _plain_log(ax, "x")
-    legend(ax)
+    ax.set_xscale("log")
+    style.legend(ax)
 
 
 def _quantiles(ax: Axes, table: pd.DataFrame) -> None:
-    new_axes(ax, "Normal quantile", "Quantile residual", "Quantile plot")
+    style.new_axes(ax, "Normal quantile", "Quantile residual", "Quantile plot")
     ax.axline((0, 0), slope=1, color="black", linewidth=0.6, linestyle="--")
     ax.plot(table["normal"], table["observed"], ".", color=BLUE)
 
 
 def _means(ax: Axes, table: pd.DataFrame) -> None:
-    new_axes(ax, "Size factor", "Residual mean", "Mean by depth")
-    style = ".-" if table["n_cells"].sum() > _FEW else "."
-    ax.plot(table["size_factor"], table["residual_mean"], style, color=BLUE)
+    style.new_axes(ax, "Size factor", "Residual mean", "Mean by depth")
+    line = ".-" if table["n_cells"].sum() > _FEW else "."
+    ax.plot(table["size_factor"], table["residual_mean"], line, color=BLUE)
     _reference(ax, 0, (-0.25, 0.25))
-    _plain_log(ax, "x")
+    ax.set_xscale("log")
 
 
 def _by_name(ax: Axes, values: pd.Series, outlying: Array) -> None:
@@ -110,20 +94,19 @@ def _by_name(ax: Axes, values: pd.Series, outlying: Array) -> None:
     colors[outlying] = ORANGE
     ax.scatter(x, values, s=30 if len(x) <= _FEW else 8, c=colors, linewidths=0)
     _reference(ax, 1, (0.5, 2))
-    _plain_log(ax, "y")
-    name_ticks(ax, values.index if len(x) <= _FEW else [])
+    ax.set_yscale("log")
+    style.name_ticks(ax, values.index if len(x) <= _FEW else [])
     ax.set_xlim(-0.5, max(len(x), 1) - 0.5)
 
 
 def _by_depth(ax: Axes, values: pd.Series, depth: Array, outlying: Array, bins: Any) -> None:
-    dots(ax, depth, values, BLUE if len(values) <= _FEW else GREY)
-    dots(ax, depth[outlying], values.iloc[outlying], ORANGE, len(values))
+    style.dots(ax, depth, values, BLUE if len(values) <= _FEW else GREY)
+    style.dots(ax, depth[outlying], values.iloc[outlying], ORANGE, len(values))
     if len(values) > _FEW:
         ax.plot(bins["size_factor"], bins["median_mean_square"], color=BLUE, label="median")
-        legend(ax)
+        style.legend(ax)
     _reference(ax, 1, (0.5, 2))
-    _plain_log(ax, "x")
-    _plain_log(ax, "y")
+    ax.set(xscale="log", yscale="log")
 
 
 def _theta(value: float) -> str:
@@ -180,15 +163,17 @@ def check_fit(
     _means(axes["m"], record["by_depth"])
     outlying = _outlying(cells)
     title = f"{'Samples' if len(cells) <= _FEW else 'Cells'}: {len(outlying):,} outlying"
-    new_axes(axes["c"], "Size factor", "Mean square", title)
+    style.new_axes(axes["c"], "Size factor", "Mean square", title)
     _by_depth(axes["c"], cells, depth, outlying, record["by_depth"])
     named = [(axes["c"], depth[outlying], cells.iloc[outlying])]
     if source:
         outlying = _outlying(groups)
-        title = f"By {without_container(source)}: {len(outlying):,} outlying"
-        _by_name(new_axes(axes["g"], "", "Median mean square", title), groups, outlying)
-        named += [(axes["g"], outlying, groups.iloc[outlying])] * (len(groups) > _FEW)
-    figure.draw_without_rendering()  # Labels are placed in the final layout.
+        title = f"By {style.without_container(source)}: {len(outlying):,} outlying"
+        _by_name(style.new_axes(axes["g"], "", "Median mean square", title), groups, outlying)
+        if len(groups) > _FEW:
+            named.append((axes["g"], outlying, groups.iloc[outlying]))
+    for ax in axes.values():
+        style.plain_numbers(ax)
     for ax, x, values in named:
-        label_points(ax, x[:n_labels], values.iloc[:n_labels], values.index[:n_labels])
-    return finish(figure, show)
+        style.label_points(ax, x[:n_labels], values.iloc[:n_labels], values.index[:n_labels])
+    return style.finish(figure, show)

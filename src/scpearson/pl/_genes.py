@@ -1,4 +1,4 @@
-"""Plots with a point for each gene."""
+"""Plots with a point for each gene or component."""
 
 from typing import Any
 
@@ -7,14 +7,55 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from .._anndata import arguments
+from .._anndata.embedding import DEFAULT_KEYS
 from .._anndata.entries import gene_labels
 from .._anndata.guards import public
-from .._anndata.schema import load_fields, load_settings
-from .._models.model import Status
-from ._dispersions import means_and_estimates
-from ._style import BLUE, GREY, ORANGE, dots, finish, label_points, legend, new_axes, plain_numbers
-from ._variances import current_variances
-from ._words import describe_model
+from .._anndata.places import annotations, parse, read_record, suggest
+from .._anndata.schema import load_fields, load_regression, load_settings
+from .._blocks.parts import Block
+from .._kernels.compilation import Array
+from .._models.model import Model, Status
+from . import _style as style
+from ._style import BLUE, GREY, ORANGE
+
+_ROWS_AT_ONCE = 256
+
+
+def _remarks(record: dict[str, Any]) -> list[str]:
+    remarks, clip = [], np.max(record.get("clip", np.inf))
+    if np.isfinite(clip):
+        remarks.append(f"residuals clipped at ±{clip:.0f}" if clip >= 10 else f"clip ±{clip:.2g}")
+    if record.get("batch"):
+        remarks.append(f"fitted within each {style.without_container(record['batch'])}")
+    if record.get("regress_out"):
+        remarks.append(f"{style.without_container(record['regress_out'])} regressed out")
+    return remarks
+
+
+def _variance_column(key: str, record: dict[str, Any]) -> str | None:
+    """Where a gene selection or residuals, stored as `uns[key]`, keep their variances."""
+    if "computed_on" in record:
+        return "residual_variances" if key == "hvg" else f"{key}_residual_variances"
+    return f"{key}_variance" if "clipped_fraction" in record else None
+
+
+def _find_variances(adata: AnnData, key: str | None, fit_id: str | None) -> tuple[str, str]:
+    """The key and var column of a result of that fit. scanpy's selection has no `fit_id`."""
+    columns = {}
+    for name in dict.fromkeys(["hvg", "pearson_residuals", *adata.uns]):
+        record = read_record(adata, name)
+        column = _variance_column(name, record)
+        if record.get("fit_id") == fit_id and column and column in adata.var.columns:
+            columns[name] = column
+    key = "hvg" if key == "highly_variable" else key or next(iter(columns), None)
+    if key is None or key not in columns:
+        named = f" under {key!r}. {suggest(key, columns)}" if key else "."
+        raise ValueError(
+            f"There are no residual variances of the current model{named} After "
+            "`scp.pp.fit_nb`, run `scp.pp.highly_variable_genes(adata)` or "
+            "`scp.pp.pearson_residuals(adata, out='var.pearson_residuals')`."
+        )
+    return key, columns[key]
 
 
 @public
@@ -24,7 +65,6 @@ def residual_variance(
     n_labels: int = 10,
     key: str | None = None,
     gene_symbols: Any = None,
-    use: Any = None,
     ax: Axes | None = None,
     show: bool | None = None,
 ) -> Axes:
@@ -32,10 +72,9 @@ def residual_variance(
 
     A gene that varies only as the model expects lies near the dashed line at 1. The plot shows
     the variances of the current model's gene selection, averaged over batches if it had any.
-    Without a selection it shows those of :func:`~scpearson.pp.pearson_residuals`, or computes them.
-    The title says which.
-    The named genes are those that the selection ranked first, which need not be the
-    highest in the plot, above all with ``statistic="deviance"``.
+    Without a selection it shows those of :func:`~scpearson.pp.pearson_residuals`. The title says
+    which, and with neither it is an error. The named genes are those that the selection ranked
+    first, which need not be the highest in the plot, above all with ``statistic="deviance"``.
 
     Parameters
     ----------
@@ -49,8 +88,6 @@ def residual_variance(
         that you gave as ``out``.
     gene_symbols
         A var column with the names to show, such as ``"feature_name"``.
-    use
-        Where the counts are, if they have moved since the fit and the variances must be computed.
     ax
         The axes to draw into.
     show
@@ -64,38 +101,53 @@ def residual_variance(
     >>> ax = scp.pl.residual_variance(adata, n_labels=5)
     """
     n_labels = arguments.whole_number(n_labels, "n_labels", 0)
-    names, found = gene_labels(adata, gene_symbols), current_variances(adata, key, use)
-    mean, variance, selected = found.mean, found.variance, found.selected
-    shown = (mean > 0) & (variance > 0)
-    ax = new_axes(ax, "Mean count", found.axis_label, found.title)
+    settings = load_settings(adata) if "nb" in adata.uns else {}
+    key, column = _find_variances(adata, key, settings.get("fit_id"))
+    var, record = annotations(adata, "var"), read_record(adata, key)
+    names, variance = gene_labels(adata, gene_symbols), var[column].to_numpy(float)
+    flag = "highly_variable" if key == "hvg" else key
+    if "computed_on" in record:
+        mean = var[column.removesuffix("residual_variances") + "means"].to_numpy(float)
+        selected, of = var[flag].eq(True).to_numpy(bool, na_value=False), "of gene selection"
+    else:
+        mean = var["nb_total"].to_numpy() / settings["n_obs"]
+        selected, of = np.zeros(len(var), bool), "Σr² / df"
+    ranking = var.reindex(columns=[column, f"{flag}_rank", f"{flag}_nbatches"]).to_numpy(float)
+    order, shown = np.lexsort(ranking.T * [[-1], [1], [-1]]), (mean > 0) & (variance > 0)
+
+    model = style.describe_model(adata, settings) if settings else "No scpearson model is stored"
+    source = ", ".join([f"var[{column!r}]", *_remarks(record)])
+    ax = style.new_axes(ax, "Mean count", f"Residual variance ({of})", f"{model}\n{source}")
     ax.set(xscale="log", yscale="log")
     ax.axhline(1, color="black", linewidth=0.6, linestyle="--")
-    for genes, color, label in (
+    chosen = "selected by deviance" if record.get("statistic") == "deviance" else "selected"
+    for genes, color, name in (
         (shown & ~selected, GREY, "other genes"),
-        (
-            shown & selected,
-            BLUE,
-            f"selected by {found.ranked_by}" if found.ranked_by else "selected",
-        ),
+        (shown & selected, BLUE, chosen),
     ):
-        dots(
-            ax,
-            mean[genes],
-            variance[genes],
-            color,
-            int(shown.sum()),
-            label=f"{label} ({genes.sum():,})",
-        )
-    plain_numbers(ax)
+        label = f"{name} ({genes.sum():,})"
+        style.dots(ax, mean[genes], variance[genes], color, int(shown.sum()), label=label)
     if selected.any():
-        legend(ax)
+        style.legend(ax)
     candidates = shown & selected if selected.any() else shown
-    top = found.order[candidates[found.order]][:n_labels]
+    top = order[candidates[order]][:n_labels]
     if len(top):
         bottom, ceiling = ax.get_ylim()
         ax.set_ylim(top=ceiling * (ceiling / bottom) ** 0.22)  # room for the names
-    label_points(ax, mean[top], variance[top], names[top])
-    return finish(ax, show)
+    style.plain_numbers(ax)
+    style.label_points(ax, mean[top], variance[top], names[top])
+    return style.finish(ax, show)
+
+
+def _fitted_mean(model: Model, split: int) -> Array:
+    """Over the cells of one split, whose own totals are not stored."""
+    in_split, total = model.split == split, np.zeros(model.n_genes)
+    for start in np.unique(np.flatnonzero(in_split) // _ROWS_AT_ONCE) * _ROWS_AT_ONCE:
+        rows = slice(start, min(start + _ROWS_AT_ONCE, len(in_split)))
+        block = model.parameters(Block(rows, ()))
+        weights = np.bincount(block.mean_row, block.scale * in_split[rows], len(block.means))
+        total += weights[weights > 0] @ block.means[weights > 0]
+    return total / max(in_split.sum(), 1)
 
 
 @public
@@ -103,7 +155,6 @@ def dispersion(
     adata: AnnData,
     *,
     split: str | None = None,
-    use: Any = None,
     ax: Axes | None = None,
     show: bool | None = None,
 ) -> Axes:
@@ -113,8 +164,9 @@ def dispersion(
     default θ = 100, stands for technical noise alone. Biology adds to that, so it should lie at or
     below the lowest estimates of the abundant genes. Those of rare genes say little.
 
-    Where the fit estimated no dispersions, they are estimated here from the residuals, by the
-    method of moments. The axis is linear close to zero, so that Poisson genes (φ = 0) show.
+    The estimates are the stored ``nb_phi_raw``. A fit that made none, such as the default one,
+    shows only its own φ, and ``fit_nb(method="glm")`` makes them. For a split, the mean count is
+    the fitted one. The axis is linear close to zero, so that Poisson genes (φ = 0) show.
 
     Parameters
     ----------
@@ -122,8 +174,6 @@ def dispersion(
         With a model from :func:`~scpearson.pp.fit_nb` or :func:`~scpearson.pp.recipe`.
     split
         For a model with ``split_by``: the sample to show. The first by default.
-    use
-        Where the counts are, if they have moved since the fit.
     ax
         The axes to draw into.
     show
@@ -146,22 +196,81 @@ def dispersion(
     if split is not None and not names:
         raise ValueError("This model was fitted without `split_by`, so leave out `split`.")
     index = 0 if split is None else names.index(arguments.choice(str(split), "split", names))
-    raw = fields.get("phi_raw")
-    raw = raw[index] if raw is not None and np.isfinite(raw[index]).any() else None
-    mean, own = means_and_estimates(adata, settings, index, raw, use)
+    mean = annotations(adata, "var")["nb_total"].to_numpy() / settings["n_obs"]
+    if len(names) > 1:
+        mean = _fitted_mean(load_regression(adata, settings), index)
     shown = (fields["status"][index] < Status.few_cells) & (mean > 0)
     used, label = fields["phi"][index, shown], "used by the model"
     if len(distinct := np.unique(used)) == 1:
         label += f": θ = {1 / distinct[0]:.4g}" if distinct[0] else ": Poisson"
 
-    title = describe_model(adata, settings) + (f"\n{names[index]}" if names else "")
-    ax = new_axes(ax, "Mean count", "Dispersion φ = 1/θ", title)
+    title = style.describe_model(adata, settings) + (f"\n{names[index]}" if names else "")
+    ax = style.new_axes(ax, "Mean count", "Dispersion φ = 1/θ", title)
     ax.set_xscale("log")
     ax.set_yscale("symlog", linthresh=1e-3, linscale=0.5)
-    if own is not None:
-        dots(ax, mean[shown], own[shown], GREY, label="each gene's own estimate")
-    dots(ax, mean[shown], used, ORANGE, label=label)
-    ax.set_ylim(bottom=-2e-4)
-    plain_numbers(ax)
-    legend(ax)
-    return finish(ax, show)
+    if "phi_raw" in fields and np.isfinite(own := fields["phi_raw"][index, shown]).any():
+        style.dots(ax, mean[shown], own, GREY, label="each gene's own estimate")
+    style.dots(ax, mean[shown], used, ORANGE, label=label)
+    ax.set_ylim(-2e-4, max(1, ax.get_ylim()[1]))
+    style.plain_numbers(ax)
+    style.legend(ax)
+    return style.finish(ax, show)
+
+
+@public
+def spectrum(
+    adata: AnnData, *, key: str = "pca", ax: Axes | None = None, show: bool | None = None
+) -> Axes:
+    """The variance of each principal component, against the most that noise alone would give.
+
+    This answers "how many PCs?". The components above the noise edge are marked, and their number
+    is ``uns["pca"]["n_signal"]``. If all are above it, there may be more beyond ``n_comps``.
+
+    Parameters
+    ----------
+    adata
+        After :func:`~scpearson.pp.pca` or :func:`~scpearson.pp.recipe`.
+    key
+        The name that you gave to :func:`~scpearson.pp.pca` as ``out``, if any.
+    ax
+        The axes to draw into.
+    show
+        ``True`` shows the figure. The axes are returned either way.
+
+    Examples
+    --------
+    >>> import scpearson as scp
+    >>> adata = scp.datasets.simulate(n_cells=500, n_genes=1000, n_groups=4, phi=0.01, rng=0)
+    >>> scp.pp.recipe(adata)
+    >>> scp.pl.spectrum(adata).get_title()
+    'Components above the noise: 3 of 50'
+    """
+    key = parse(key, "key", ("obsm",)).key
+    key = "pca" if key in DEFAULT_KEYS else key
+    record = read_record(adata, key)
+    if not {"variance", "noise_edge", "n_signal"} <= set(record):
+        cause = (
+            f"The PCA in `uns[{key!r}]` has no noise edge: scanpy or an older scpearson made it."
+            if "variance" in record
+            else f"There is no PCA in `uns[{key!r}]`."
+        )
+        out = "" if key == "pca" else f", out={key!r}"
+        raise ValueError(f"{cause} Run `scp.pp.pca(adata{out})`.")
+    variance, n_signal = np.asarray(record["variance"], float), int(record["n_signal"])
+    number = np.arange(1, len(variance) + 1)
+    title = f"Components above the noise: {n_signal} of {len(variance)}"
+    if n_signal >= len(variance):
+        title += "\nThe signal may go on: raise n_comps to see where it ends"
+    ax = style.new_axes(ax, "Principal component", "Variance", title)
+    # A component beyond the rank of the data has a variance of rounding error.
+    shown, is_signal = variance > 1e-10 * variance.max(), number <= n_signal
+    for marked, color, label in ((is_signal, BLUE, "signal"), (~is_signal, GREY, "noise")):
+        if (marked := marked & shown).any():
+            ax.scatter(number[marked], variance[marked], s=18, color=color, label=label, zorder=2)
+    edge = float(record["noise_edge"])
+    ax.axhline(edge, color=ORANGE, linewidth=1, linestyle="--", label="noise edge", zorder=1)
+    ax.set(xscale="linear", yscale="log" if shown.any() else "linear")
+    ax.locator_params("x", integer=True, steps=[1, 2, 5, 10])
+    style.plain_numbers(ax)
+    style.legend(ax)
+    return style.finish(ax, show)
