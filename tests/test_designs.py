@@ -139,8 +139,9 @@ def test_origin_in_glms(pair, design):
         ("~ np.where(age > 50, np.log(age - 50), 0)", None, 2),
         ("~ bs(age, df=4) + center(area) + Q('batch')", None, 7),
         ("~ C(batch, levels=['b', 'a'])", None, 2),
-        ("~ C(`class`)", ["Intercept", "C(`class`)[T.1.0]"], 2),
-        ("~ `class` + I(`class` * age)", ["Intercept", "class", "I(`class` * age)"], 3),
+        ("~ C(`class`)", ["Intercept", "C(Q('class'))[T.1.0]"], 2),
+        ("~ `class` + I(`class` * age)", ["Intercept", "class", "I(Q('class') * age)"], 3),
+        ("~ (`class` + age)", None, 3),
         ("class", ["Intercept", "class"], 2),
     ],
 )
@@ -166,3 +167,10 @@ def test_nan_made_in_a_formula_is_refused(adata, term, reason):
     young, in_b = (adata.obs["age"] < 50).sum(), (adata.obs["batch"] == "b").sum()
     with refused(adata, reason.format(young=young, in_b=in_b)):
         scp.tl.residual_variance(adata, design=f"~ group + {term}")
+
+
+@pytest.mark.parametrize("term", ["C(age):C(area)", "C(age, contr.sum):C(area)"])
+def test_too_many_levels_are_refused(adata, term):
+    adata.obs["area"] = np.arange(adata.n_obs)
+    with refused(adata, "The term .* columns, and the limit is 1,000"):
+        scp.tl.residual_variance(adata, design=f"~ {term}")

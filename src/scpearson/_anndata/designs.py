@@ -19,7 +19,6 @@ from .places import annotations, in_memory, is_place, keys, locate, read, sugges
 
 # Quoted text, a name, or a function's name with its bracket.
 _NAMES = re.compile(r"""`[^`]*`|"[^"]*"|'[^']*'|[\w.]+\(?""")
-_ESCAPE = "§"
 _QUOTING = "A column name with spaces or signs, or a Python keyword, goes in `backticks`."
 
 
@@ -96,15 +95,13 @@ def _from_frame(frame: pd.DataFrame, rows: Array) -> Design:
     return Design.of(sparse.hstack(matrices or [sparse.csr_array((len(rows), 0))]), names)
 
 
-def _escape_keyword(name: re.Match[str]) -> str:
-    """formulaic drops the backticks of `class`, which Python then cannot parse. A suffix that no
-    identifier has makes it keep them."""
-    bare = name[0].strip("`")
-    return f"`{bare}{_ESCAPE}`" if bare != name[0] and iskeyword(bare) else name[0]
-
-
-def _unescape(text: str) -> str:
-    return text.replace(_ESCAPE, "")
+def _quote(known: list[str], name: re.Match[str]) -> str:
+    """Inside a call, Python would read orig.ident as an attribute, and formulaic drops the
+    backticks of a keyword such as `class`."""
+    bare, before = name[0].strip("`"), name.string[: name.start()]
+    if bare != name[0] and iskeyword(bare) and before.count("(") > before.count(")"):
+        return f"Q({bare!r})"
+    return f"`{bare}`" if "." in bare and name[0] in known else name[0]
 
 
 def _evaluate(factor: Any, data: pd.DataFrame) -> Any:
@@ -127,9 +124,7 @@ def _evaluate(factor: Any, data: pd.DataFrame) -> Any:
         with np.errstate(all="ignore", invalid="call", call=lambda kind, _: invalid.append(kind)):
             values = stateful_eval(factor.expr, names, None, {}, None)
     bare = getattr(values, "__wrapped__", values)
-    if (
-        isinstance(bare, dict) or np.ndim(bare) != 1
-    ):  # such as splines; `build` checks their numbers
+    if isinstance(bare, dict) or np.ndim(bare) != 1:  # such as splines, which `build` checks
         return values
     column = pd.Series(bare)
     if (missing := column.isna()).any():
@@ -141,27 +136,33 @@ def _evaluate(factor: Any, data: pd.DataFrame) -> Any:
     return values
 
 
+def _count_levels(values: Any) -> int:
+    """Of one evaluated factor, where a number counts as one."""
+    kind = getattr(getattr(values, "__formulaic_metadata__", None), "kind", None)
+    if kind is not None and kind.value == "categorical":  # as from C()
+        return pd.Series(values.__wrapped__).nunique()
+    return values.nunique() if isinstance(values, pd.Series) and _is_factor(values) else 1
+
+
 def _from_formula(text: str, formula: Any, frame: pd.DataFrame, rows: Array) -> Design:
     from formulaic import SimpleFormula
     from formulaic.errors import FormulaicError
     from formulaic.parser.types import Factor, Term
 
-    data = _clean_columns(frame, rows)
-    data = data.assign(**{name + _ESCAPE: data[name] for name in data if iskeyword(name)})
-    values = {}
-    for factor in (each for term in formula for each in term.factors):
-        if factor.eval_method.value != "literal" and factor.expr not in values:
-            try:
-                values[factor.expr] = _evaluate(factor, data)
-            except Exception as error:  # A formula can run any code.
-                raise ValueError(
-                    f"Cannot compute {_unescape(factor.expr)!r} in the design {text!r}: {error}. "
-                    "Fix the formula or the values in `adata.obs`."
-                ) from None
-    terms = [
-        Term([Factor(each.expr) if each.expr in values else each for each in term.factors])
-        for term in formula
-    ]
+    data, values, terms = _clean_columns(frame, rows), {}, []
+    for term in formula:
+        for factor in term.factors:
+            if factor.eval_method.value != "literal" and factor.expr not in values:
+                try:
+                    values[factor.expr] = _evaluate(factor, data)
+                except Exception as error:  # A formula can run any code.
+                    raise ValueError(
+                        f"Cannot compute {factor.expr!r} in the design {text!r}: {error}. "
+                        "Fix the formula or the values in `adata.obs`."
+                    ) from None
+        n_columns = prod(_count_levels(values.get(factor.expr)) for factor in term.factors)
+        require_few_columns(n_columns, f"The term '{term}'")
+        terms.append(Term([Factor(f.expr) if f.expr in values else f for f in term.factors]))
     try:
         with np.errstate(all="ignore"):  # Values that are not finite get an error of their own.
             matrix = SimpleFormula(terms).get_model_matrix(
@@ -169,7 +170,7 @@ def _from_formula(text: str, formula: Any, frame: pd.DataFrame, rows: Array) -> 
             )
     except FormulaicError as error:
         raise ValueError(f"Cannot build the design {text!r} from `adata.obs`: {error}") from None
-    return Design.of(matrix.__wrapped__, map(_unescape, matrix.model_spec.column_names))
+    return Design.of(matrix.__wrapped__, matrix.model_spec.column_names)
 
 
 def _formula(adata: AnnData, text: str) -> DesignSpec:
@@ -177,10 +178,9 @@ def _formula(adata: AnnData, text: str) -> DesignSpec:
     from formulaic.errors import FormulaicError
 
     known = keys(adata, "obs")
-    # Inside a call, a name such as orig.ident would be read as an attribute.
-    quoted = _NAMES.sub(lambda m: f"`{m[0]}`" if "." in m[0] and m[0] in known else m[0], text)
+    quoted = _NAMES.sub(partial(_quote, known), text)
     try:
-        formula = Formula(_NAMES.sub(_escape_keyword, quoted))
+        formula = Formula(quoted)
     except (FormulaicError, SyntaxError) as error:
         reason = str(error).splitlines()[0]  # The rest is coloured for a terminal.
         raise ValueError(
@@ -190,7 +190,7 @@ def _formula(adata: AnnData, text: str) -> DesignSpec:
         raise ValueError(f"A design is one right-hand side, such as '~ batch', not {text!r}.")
     for term in formula:
         for factor in term.factors:
-            if factor.eval_method.value == "lookup" and _unescape(factor.expr) not in known:
+            if factor.eval_method.value == "lookup" and factor.expr not in known:
                 raise KeyError(
                     f"The design {text!r} names {factor.expr!r}, which is not in `adata.obs`. "
                     f"{suggest(factor.expr, known)} {_QUOTING}"
@@ -198,19 +198,7 @@ def _formula(adata: AnnData, text: str) -> DesignSpec:
     named = {name.strip("`\"'") for name in _NAMES.findall(quoted)}
     named |= {name.partition(".")[0] for name in _NAMES.findall(quoted)}  # as in age.round()
     frame = annotations(adata, "obs")[[name for name in known if name in named]]
-    n_levels = {name: column.nunique() for name, column in frame.items() if _is_factor(column)}
-    for term in formula:
-        require_few_columns(
-            prod(_count_levels(_unescape(f.expr), frame, n_levels) for f in term.factors),
-            f"The term '{term}'",
-        )
-
     return DesignSpec(text, partial(_from_formula, text, formula, frame))
-
-
-def _count_levels(expression: str, frame: pd.DataFrame, n_levels: dict[str, int]) -> int:
-    name = expression.removeprefix("C(").removesuffix(")").strip("`")
-    return frame[name].nunique() if name != expression and name in frame else n_levels.get(name, 1)
 
 
 def read_design(adata: AnnData, value: Any, argument: str = "design") -> DesignSpec:
