@@ -55,8 +55,8 @@ def test_residual_variance_is_of_the_current_model(adata):
     expected = np.column_stack(
         [mean_counts(adata), scp.pp.pearson_residuals(adata, out=True).variance]
     )[mean_counts(adata) > 0]
-    with pytest.raises(ValueError, match=r"no residual variances of the current.*pearson_resid"):
-        scp.pl.residual_variance(adata)
+    ax = scp.pl.residual_variance(adata, n_labels=0)
+    np.testing.assert_allclose(points(ax, "other"), expected, rtol=1e-5)
 
     scp.pp.pearson_residuals(adata, out="var.glm")
     ax = scp.pl.residual_variance(adata, n_labels=0)
@@ -67,7 +67,7 @@ def test_residual_variance_is_of_the_current_model(adata):
     ax = scp.pl.residual_variance(adata, key="top", n_labels=0)
     top = adata.var.loc[adata.var["top"], ["top_means", "top_residual_variances"]]
     np.testing.assert_allclose(points(ax, "selected"), top)
-    with pytest.raises(ValueError, match="'glm', 'top'"):
+    with pytest.raises(ValueError, match="'top', 'glm'"):
         scp.pl.residual_variance(adata, key="hvg")
 
 
@@ -77,8 +77,7 @@ def test_residual_variance_after_scanpys_selection(adata):
     adata.uns["hvg"] = {"flavor": "pearson_residuals", "computed_on": "adata.X"}
     assert texts(scp.pl.residual_variance(adata).texts) == list(adata.var_names[:-3:-1])
     scp.pp.fit_nb(adata)
-    with pytest.raises(ValueError, match="no residual variances of the current model"):
-        scp.pl.residual_variance(adata)
+    assert "computed for this plot" in scp.pl.residual_variance(adata, n_labels=0).get_title()
 
 
 @pytest.mark.parametrize("design", ["~ 1", "~ age"])

@@ -79,15 +79,10 @@ def simulate(
     group = rng.permutation(np.searchsorted(edges, np.arange(n_cells) + 0.5))
     spread = number(depth_spread, "depth_spread", 0, 10)
     size = number(depth, "depth", 0, 1e12, "(]") * rng.lognormal(0, spread, n_cells)
-    changed = rng.random((len(shares), n_genes)) < number(
-        marker_fraction, "marker_fraction", 0, 1
-    ) * (len(shares) > 1)
-    base = rng.lognormal(0, 1.5, n_genes)
-    rates = (
-        base
-        / base.sum()
-        * rng.lognormal(0, number(log_fold_change, "log_fold_change", 0, 10) * changed)
-    )
+    marker_fraction = number(marker_fraction, "marker_fraction", 0, 1) * (len(shares) > 1)
+    changed = rng.random((len(shares), n_genes)) < marker_fraction
+    base, change = rng.lognormal(0, 1.5, n_genes), number(log_fold_change, "log_fold_change", 0, 10)
+    rates = base / base.sum() * rng.lognormal(0, change * changed)
 
     blocks, step = [], _ENTRIES_PER_DRAW // n_genes + 1
     theta = 1 / np.maximum(phi, 1e-300)

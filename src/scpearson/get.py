@@ -15,8 +15,9 @@ from ._anndata.designs import read_regressors
 from ._anndata.embedding import nuisance_design
 from ._anndata.entries import gene_labels, read_genes
 from ._anndata.guards import public
-from ._anndata.reuse import load_fit
+from ._anndata.schema import LoadedModel, load_fit
 from ._blocks.passes import storing
+from ._kernels.compilation import Array
 
 __all__ = ["fitted_means", "residuals"]
 
@@ -28,37 +29,21 @@ _KINDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _fetch(
-    adata: AnnData,
-    genes: Any,
-    make: Callable[..., Any],
-    *,
-    gene_symbols: Any,
-    dtype: Any,
-    use: Any,
-    n_jobs: int | None,
-    clip: float | None = None,
-    regress_out: Any = None,
-    uniforms: Uniforms | None = None,
-) -> pd.DataFrame:
-    wanted, dtype = read_genes(adata, genes, gene_symbols), arguments.float_dtype(dtype)
-    labels, regressors = gene_labels(adata, gene_symbols), read_regressors(adata, regress_out)
+def _load(
+    adata: AnnData, genes: Any, gene_symbols: Any, dtype: Any, use: Any, n_jobs: int | None
+) -> tuple[LoadedModel, Array, Callable[[Array], pd.DataFrame]]:
+    """The model of the distinct genes, their positions, and what makes their values a table."""
+    wanted, labels = read_genes(adata, genes, gene_symbols), gene_labels(adata, gene_symbols)
     arguments.require_room_for_layer((adata.n_obs, len(wanted)), dtype, "Ask for fewer `genes`.")
     fitted = load_fit(adata, use, n_jobs, reuse_model=True)
     wanted = fitted.covered(wanted, labels, strict=genes is not None)
     order, distinct = pd.factorize(wanted)
-    counts, model, _ = fitted.select(distinct)
-    model = model.clipped_at(clip)
-    make = make if uniforms is None else partial(make, uniforms.select(distinct))
-    if regressors is None:
-        job = storing("Reading genes", partial(make, model, dtype), len(distinct))
-        values = counts.run(job)["matrix"]
-    else:
-        layout = blocks.Layout(np.arange(len(distinct)), len(distinct), dtype)
-        make, design = partial(make, model, np.float64), nuisance_design(regressors, model)
-        values = blocks.regressed_residuals(counts, model, make, design, layout, lazy=False).layer
-    values = values if len(distinct) == len(wanted) else values[:, order]
-    return pd.DataFrame(values, adata.obs_names, labels[wanted], copy=False)
+
+    def as_table(values: Array) -> pd.DataFrame:
+        values = values if len(distinct) == len(wanted) else values[:, order]
+        return pd.DataFrame(values, adata.obs_names, labels[wanted], copy=False)
+
+    return fitted.select(distinct), distinct, as_table
 
 
 @public
@@ -118,17 +103,18 @@ def residuals(
         raise ValueError(f"Only kind='pearson' takes `clip`, not {kind!r}.")
     if rng is not None and kind != "quantile":
         raise ValueError(f"Only kind='quantile' is random and takes `rng`, not {kind!r}.")
-    return _fetch(
-        adata,
-        genes,
-        make,
-        gene_symbols=gene_symbols,
-        dtype=dtype,
-        use=use,
-        n_jobs=n_jobs,
-        clip=arguments.read_clip(clip),
-        regress_out=regress_out,
-        uniforms=Uniforms.of(adata.obs_names, adata.var_names, rng) if kind == "quantile" else None,
+    dtype, regressors = arguments.float_dtype(dtype), read_regressors(adata, regress_out)
+    (counts, model, _), chosen, as_table = _load(adata, genes, gene_symbols, dtype, use, n_jobs)
+    model = model.clipped_at(arguments.read_clip(clip))
+    if kind == "quantile":
+        make = partial(make, Uniforms.of(adata.obs_names, adata.var_names, rng).select(chosen))
+    if regressors is None:
+        job = storing("Reading genes", partial(make, model, dtype), len(chosen))
+        return as_table(counts.run(job)["matrix"])
+    layout = blocks.Layout(np.arange(len(chosen)), len(chosen), dtype)
+    make, design = partial(make, model, np.float64), nuisance_design(regressors, model)
+    return as_table(
+        blocks.regressed_residuals(counts, model, make, design, layout, lazy=False).layer
     )
 
 
@@ -169,12 +155,7 @@ def fitted_means(
     >>> round(means["gene_3"].sum()) == int(adata[:, "gene_3"].X.sum())
     True
     """
-    return _fetch(
-        adata,
-        genes,
-        blocks.means_block,
-        gene_symbols=gene_symbols,
-        dtype=dtype,
-        use=use,
-        n_jobs=n_jobs,
-    )
+    dtype = arguments.float_dtype(dtype)
+    (counts, model, _), chosen, as_table = _load(adata, genes, gene_symbols, dtype, use, n_jobs)
+    job = storing("Reading genes", partial(blocks.means_block, model, dtype), len(chosen))
+    return as_table(counts.run(job)["matrix"])

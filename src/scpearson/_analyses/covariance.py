@@ -13,19 +13,10 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas
 
+from .._blocks import parts
 from .._blocks.counts import Counts
 from .._blocks.iteration import Pass, Summary
-from .._blocks.parts import (
-    Block,
-    add_cross,
-    from_scipy,
-    frozen,
-    sparse_rows,
-    take,
-    to_scipy,
-    transposed,
-    width_of,
-)
+from .._blocks.parts import Block, frozen
 from .._kernels import products
 from .._kernels.compilation import Array
 from .._kernels.nonzeros import fill_nonzero_corrections
@@ -69,14 +60,16 @@ class DepthGrid:
         weights = np.vander(position - first, len(_NEAREST)) @ _LAGRANGE * (size > 0)[:, None]
         points = (first + self.strata.code[rows] * len(self.log_depths))[:, None] + _NEAREST
         indptr = np.arange(len(size) + 1) * len(_NEAREST)
-        return sparse_rows(indptr, points.ravel(), weights.ravel().astype(dtype), self.n_points)
+        return parts.sparse_rows(
+            indptr, points.ravel(), weights.ravel().astype(dtype), self.n_points
+        )
 
     def zero_residuals(self) -> Array:
         """Z."""
         stratum, step = np.divmod(np.arange(self.n_points), len(self.log_depths))
         parameters = self.strata.parameters(stratum, np.exp(self.log_depths[step]))
         out = np.empty((self.n_points, parameters.means.shape[1]))
-        fill(from_scipy(sparse.csr_array(out.shape, dtype=np.float32)), parameters, out)
+        fill(parts.from_scipy(sparse.csr_array(out.shape, dtype=np.float32)), parameters, out)
         return out
 
     def nonzero_corrections(self, counts: SparseRows, rows: slice, dtype: Any) -> SparseRows:
@@ -121,14 +114,16 @@ class _Terms(NamedTuple):
 
 def _add_cross(name: Any, left: SparseRows, right: Array | SparseRows, summary: Summary) -> None:
     """Add leftᵀ right."""
-    cross = summary.sums(name, (left.n_columns, width_of(right)))
-    add_cross(left, right, np.ones(len(left.indptr) - 1), cross, np.zeros(width_of(right)))
+    cross = summary.sums(name, (left.n_columns, parts.width_of(right)))
+    parts.add_cross(
+        left, right, np.ones(len(left.indptr) - 1), cross, np.zeros(parts.width_of(right))
+    )
 
 
 def _add_transposed_product(left: SparseRows, right: Array, out: Array) -> None:
     """out += leftᵀ right, summed over the block in the precision of `right`."""
     product = np.zeros(out.shape, right.dtype)
-    products.add_product(transposed(left), right, product)
+    products.add_product(parts.transposed(left), right, product)
     out += product
 
 
@@ -143,12 +138,12 @@ class _Blocks:
     def terms(self, block: Block, dtype: Any) -> _Terms:
         counts = block.parts[0]
         if self.grid is None:
-            nothing = from_scipy(sparse.csr_array((block.n_rows, 0), dtype=dtype))
+            nothing = parts.from_scipy(sparse.csr_array((block.n_rows, 0), dtype=dtype))
             return _Terms(frozen(pearson_block(self.model, dtype, block)), nothing, nothing)
         dense = np.empty((block.n_rows, self.model.n_genes), dtype)
         if self.model.n_genes:
             columns = np.split(np.arange(counts.n_columns), [-self.model.n_genes])
-            counts, written = (take(counts, each) for each in columns)
+            counts, written = (parts.take(counts, each) for each in columns)
             fill(written, self.model.parameters(block), dense)
         return _Terms(
             frozen(dense),
@@ -197,7 +192,7 @@ class _Blocks:
 
 @dataclass(frozen=True)
 class ResidualMatrix:
-    """R, and a design X. All results have their genes in the given `order`."""
+    """R, and a design X. Products have their genes in the given `order`."""
 
     order: Array
     blocks: _Blocks
@@ -230,7 +225,7 @@ class ResidualMatrix:
         crosses = [sparse.csr_array((n, grid.n_points)) for n in (design.shape[1], grid.n_points)]
         for start in range(0, design.shape[0], _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            right = to_scipy(grid.interpolation(rows))
+            right = parts.to_scipy(grid.interpolation(rows))
             crosses = [crosses[0] + design[rows].T @ right, crosses[1] + right.T @ right]
         return crosses[0] @ self._zeros, crosses[1] @ self._zeros
 
@@ -273,5 +268,5 @@ class ResidualMatrix:
     def scores(self, counts: Counts, coefficients: Array, loadings: Array) -> Array:
         """(R − X · coefficients) · loadings, in float32. Empty cells lie at the origin."""
         shift = np.ascontiguousarray(-coefficients @ loadings)
-        summarise = partial(self.blocks.write_scores, self._factors(loadings, self.dtype), shift)
-        return self._run(counts, summarise, 0)["scores"]
+        factors = self._factors(loadings[self.order], self.dtype)
+        return self._run(counts, partial(self.blocks.write_scores, factors, shift), 0)["scores"]

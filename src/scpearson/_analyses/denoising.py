@@ -10,6 +10,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from .._kernels.compilation import Array
+from .pca import Components
 
 # The largest eigenvalue of pure noise scatters by a few percent around its limit.
 _EDGE_MARGIN = 1.05
@@ -111,28 +112,17 @@ class Denoiser(NamedTuple):
     depth_exponent: float
 
     @classmethod
-    def estimate(
-        cls,
-        mean: Array,
-        variance: Array,
-        total_variance: float,
-        df_resid: int,
-        n_genes: int,
-        size_factors: Array,
-        depth_exponent: float = 1.0,
-    ) -> "Denoiser":
-        """From a PCA of `n_genes` genes, and the size factors of its cells."""
+    def estimate(cls, pca: Components, size_factors: Array, depth_exponent: float) -> "Denoiser":
+        """From a PCA, and the size factors of its cells."""
+        total, df_resid, n_genes = pca.gene_variances.sum(), max(pca.df, 1), len(pca.loadings)
+        # After a regression the mean is 0 at every value of the covariates, and must stay so.
+        mean = pca.coefficients[0] @ pca.loadings * (len(pca.coefficients) == 1)
         # Eigenvalues beyond the rank of the residuals are rounding error, of either sign.
-        variance = np.maximum(variance, max(1e-12 * total_variance, 1e-30), dtype=np.float64)
-        df_resid = max(df_resid, 1)
-        noise_variance = max(_noise_variance(variance, total_variance, df_resid, n_genes), 0)
-        return cls(
-            mean,
-            variance,
-            _signal_share(variance, noise_variance, n_genes / df_resid),
-            float(size_factors[size_factors > 0].mean(dtype=np.float64)),
-            depth_exponent,
-        )
+        variance = np.maximum(pca.variance, max(1e-12 * total, 1e-30), dtype=np.float64)
+        noise_variance = max(_noise_variance(variance, total, df_resid, n_genes), 0)
+        share = _signal_share(variance, noise_variance, n_genes / df_resid)
+        mean_size_factor = float(size_factors[size_factors > 0].mean(dtype=np.float64))
+        return cls(mean, variance, share, mean_size_factor, depth_exponent)
 
     def apply(self, scores: Array, size_factors: Array) -> Array:
         """Denoise the float32 scores of any cells in place. Empty cells lie at the origin."""

@@ -15,13 +15,15 @@ from .._kernels.compilation import Array
 from .._models.design import Design, LeastSquares
 from .._models.model import Model
 from .covariance import COMMON_DENSITY, ResidualMatrix
-from .moments import residual_moments
+from .residuals import residual_moments
 
 _TOLERANCE = 1e-6  # on each residual, relative to its eigenvalue
 _SPARE_VECTORS = 14
 _BLOCKS_IN_BASIS = 8
 _MAX_PRODUCTS = 500
 MAX_GRAM_GENES = 4096
+# Eigenvalues, eigenvectors, each gene's sum of squares after the regression, and XᵀR.
+_Decomposition = tuple[Array, Array, Array, Array]
 
 
 def _eigh(matrix: Array) -> tuple[Array, Array]:
@@ -110,20 +112,13 @@ class Components(NamedTuple):
     df: int  # the cells, less the rank of the design
 
 
-class _Decomposition(NamedTuple):
-    values: Array
-    vectors: Array
-    squares: Array  # each gene's sum of squares, after the regression
-    cross: Array  # XᵀR
-
-
 def _from_genes(
     counts: Counts, residuals: ResidualMatrix, fit: LeastSquares, count: int
 ) -> _Decomposition:
     gram, cross = residuals.gram(counts)
     explained = fit.coordinates(cross)
     gram = blas.dgemm(-1.0, explained.T, explained, 1.0, gram.T, overwrite_c=True).T
-    return _Decomposition(*leading_of_matrix(gram, count), gram.diagonal().copy(), cross)
+    return *leading_of_matrix(gram, count), gram.diagonal().copy(), cross
 
 
 def _iteratively(
@@ -134,25 +129,9 @@ def _iteratively(
     cross = multiply(np.zeros((model.n_genes, 1))).cross
     explained = fit.coordinates(cross)
     values, vectors = leading_of_operator(
-        lambda vectors: multiply(vectors).product - explained.T @ (explained @ vectors),
-        model.n_genes,
-        count,
+        lambda x: multiply(x).product - explained.T @ (explained @ x), model.n_genes, count
     )
-    return _Decomposition(values, vectors, squares - (explained**2).sum(axis=0), cross)
-
-
-def score_cells(
-    counts: Counts,
-    model: Model,
-    design: Design,
-    coefficients: Array,
-    loadings: Array,
-    *,
-    precise: bool,
-) -> Array:
-    """(R − design · coefficients) · loadings. Empty cells lie at the origin."""
-    residuals = ResidualMatrix.of(model, design, precise=precise)
-    return residuals.scores(counts, coefficients[:, residuals.order], loadings[residuals.order])
+    return values, vectors, squares - (explained**2).sum(axis=0), cross
 
 
 def principal_components(counts: Counts, model: Model, design: Design, wanted: int) -> Components:
@@ -178,13 +157,7 @@ def principal_components(counts: Counts, model: Model, design: Design, wanted: i
     positions = np.argsort(residuals.order)
     vectors, coefficients = vectors[positions], fit.coefficients(cross[:, positions])
     loadings = vectors * np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(count)])
-    scores = score_cells(
-        counts.without_checks(),
-        model,
-        design,
-        coefficients,
-        loadings,
-        precise=values[-1] < 1e-4 * values[0],
-    )
+    residuals = ResidualMatrix.of(model, design, precise=values[-1] < 1e-4 * values[0])
+    scores = residuals.scores(counts.without_checks(), coefficients, loadings)
     variance, by_gene = values / (n_cells - 1), np.maximum(squares[positions], 0) / (n_cells - 1)
     return Components(scores, loadings, variance, by_gene, coefficients, df)

@@ -12,7 +12,7 @@ from .._blocks.parts import Block, frozen
 from .._kernels import nonzeros
 from .._kernels.compilation import Array
 from .._models.model import Model, Status
-from .moments import residual_moments
+from .residuals import residual_moments
 
 _LEAST_CELLS_TO_RANK = 100
 # Under a tight clip a few cells cannot lift a gene, so the markers of rare types get their place
@@ -117,13 +117,9 @@ def rank_genes(
     median_rank = (ranks[(n_batches - 1) // 2, genes] + ranks[n_batches // 2, genes]) / 2
     eligible = (n_batches > 0) & (mean_variance >= ranking.least_variance)
     selected = ranking.ranks(eligible, [n_batches, -median_rank, mean_variance, totals])
-    if len(ranks) > 1 and np.isfinite(
-        tighter
-    ):  # A rare type may lie in one batch, and lose the vote.
-        keys = zip(wide, by_batch(moments.counts[0]), strict=True)
-        best = np.min(
-            [ranking.ranks(own, list(k)) for own, k in zip(informative, keys, strict=True)], axis=0
-        )
+    if len(ranks) > 1 and np.isfinite(tighter):  # A rare type of one batch would lose the vote.
+        keys = map(list, zip(wide, by_batch(moments.counts[0]), strict=True))
+        best = np.min(list(map(ranking.ranks, informative, keys)), axis=0)
         places = np.minimum(selected, _WIDE_CLIP_PENALTY * len(ranks) * best)
         selected = ranking.ranks(eligible & np.isfinite(places), [-places, mean_variance, totals])
 

@@ -18,8 +18,7 @@ from .._models.model import Model, Status
 from .designs import DesignSpec
 from .flavors import Steps
 from .places import Place, exists, in_memory, keys, read, read_record
-from .reuse import LoadedModel
-from .schema import GENE_EXPRESSION_TOTAL, SELECTED_GENES, collapsed
+from .schema import GENE_EXPRESSION_TOTAL, SELECTED_GENES, LoadedModel, collapsed
 from .writing import Changes, Result, listed
 
 DEFAULT_KEYS = {"X_pca": "PCs", "pca": "pca"}  # of obsm and varm, in scanpy 1 and 2
@@ -103,12 +102,7 @@ def _signal(found: Components) -> dict[str, Any]:
 def _denoiser(found: Components, model: Model, mean_counts: Array) -> Denoiser:
     phi = np.average(np.nan_to_num(model.phi), axis=0, weights=model.cells_per_split)
     exponent = depth_exponent(mean_counts / model.amplification, phi)
-    total = found.gene_variances.sum()
-    # After a regression the mean is 0 at every value of the covariates, and must stay so.
-    mean = found.coefficients[0] @ found.loadings * (len(found.coefficients) == 1)
-    return Denoiser.estimate(
-        mean, found.variance, total, found.df, model.n_genes, model.size_factors, exponent
-    )
+    return Denoiser.estimate(found, model.size_factors, exponent)
 
 
 def embed(

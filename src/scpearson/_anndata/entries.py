@@ -8,7 +8,7 @@ from anndata import AnnData
 from anndata.utils import make_index_unique
 from scipy import sparse
 
-from .._blocks.counts import Counts
+from .._blocks.counts import Counts, Reader
 from .._blocks.matrices import Matrix, open_matrix
 from .._blocks.resources import count_threads
 from .._kernels.compilation import Array
@@ -192,8 +192,8 @@ def open_counts(
     adata: AnnData, use: Any, allow_fractional: bool, n_jobs: int | None, advice: str = ""
 ) -> Counts:
     matrix, columns = read_matrix(adata, use)
-    fractional, n_threads = bool(allow_fractional), count_threads(n_jobs)
-    return Counts.of(matrix, n_threads, allow_fractional=fractional, columns=columns, advice=advice)
+    reader = Reader(matrix.place, bool(allow_fractional), advice, columns)
+    return Counts(matrix, count_threads(n_jobs), reader)
 
 
 def column_names(adata: AnnData, counts: Counts) -> pd.Index:

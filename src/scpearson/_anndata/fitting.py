@@ -1,7 +1,7 @@
 """From the arguments of a fit, or from supplied means, to a model. Nothing here writes."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,8 +19,7 @@ from .arguments import Labels
 from .designs import read_design
 from .entries import Entries, column_names, expression_features, listed_names, read_entries
 from .places import Place, is_place
-from .reuse import LoadedModel, mean_matrix
-from .schema import GENE_EXPRESSION_TOTAL, MEAN_TOTAL, ModelRecord
+from .schema import GENE_EXPRESSION_TOTAL, MEAN_TOTAL, LoadedModel, ModelRecord, mean_matrix
 from .writing import Changes
 
 
@@ -62,20 +61,12 @@ def _read_options(adata: AnnData, method: str, given: dict[str, Any]) -> dict[st
 
 
 def read_fit_settings(
-    adata: AnnData,
-    method: str,
-    *,
-    size_factors: Any,
-    clip: Any = None,
-    variance_floor: Any = None,
-    split: Labels,
-    **options: Any,
+    adata: AnnData, method: str, split: Labels, size_factors: Any, **options: Any
 ) -> FitSettings:
-    options = _read_options(adata, method, options)
-    if variance_floor is not None:
-        variance_floor = arguments.number(variance_floor, "variance_floor", 0, np.inf, "[)")
+    clip, floor = arguments.read_clip(options.pop("clip", None)), options.pop("floor", None)
+    floor = None if floor is None else arguments.number(floor, "variance_floor", 0, np.inf, "[)")
     sizes = arguments.read_size_factors(adata, size_factors)
-    return FitSettings(method, split, *sizes, options, arguments.read_clip(clip), variance_floor)
+    return FitSettings(method, split, *sizes, _read_options(adata, method, options), clip, floor)
 
 
 def depth_features(adata: AnnData, counts: Counts) -> Array:
@@ -138,7 +129,7 @@ def describe_fit(
     record = {
         "method": settings.method,
         "use": counts.matrix.place,
-        "allow_fractional": counts.allows_fractional,
+        "allow_fractional": counts.reader.allow_fractional,
         "size_factors": settings.size_source,
         "split_by": settings.split.source,
         "splits": data.split_names,
@@ -219,11 +210,6 @@ def fit_own_rates(adata: AnnData, counts: Counts, model: Model) -> tuple[Counts,
     return counts, fit_model(prepare_fit(adata, counts, settings), settings)
 
 
-class Supply(NamedTuple):
-    fitted: LoadedModel  # whose settings say where the caller had the parameters
-    record: ModelRecord
-
-
 def _source(given: Any, found: Entries | pd.Series) -> str:
     if np.isscalar(given) and not is_place(given):
         return str(given)
@@ -267,7 +253,8 @@ def supply(
     design: Any,
     rank: Any,
     clip: float | None,
-) -> Supply:
+) -> tuple[LoadedModel, ModelRecord]:
+    """The settings of the loaded model say where the caller had the parameters."""
     kind, dispersion = arguments.one_dispersion(phi, theta)
     if (design is None) == (rank is None):
         raise ValueError(
@@ -293,30 +280,27 @@ def supply(
     counts = replace(counts, parameter_matrices=tuple(matrices))
     found = inspect_parameters(counts, genes, kind)
     model = Supplied(
-        size_factors=found.means.cells,
+        size_factors=found.size_factors,
         split=np.zeros(adata.n_obs, np.int32),
         phi=gene_phi[None],
         status=found.status,
         floor=np.zeros(1),
         clip=np.full(1, clip or np.inf),
         amplification=amplification,
-        design=None if pending is None else pending.build(found.means.cells > 0),
+        design=None if pending is None else pending.build(found.size_factors > 0),
         rank=rank,
         n_observed=found.n_observed,
-        mean_totals=found.means.genes,
+        mean_totals=found.mean_totals,
         kind=kind,
     )
-    totals = {
-        Place("obs", "nb_total"): found.counts.cells,
-        Place("var", "nb_total"): found.counts.genes,
-    }
+    inputs[Place("obs", "nb_total")], inputs[Place("var", "nb_total")] = found.count_totals
     settings |= {
         "method": "supplied",
         "use": counts.matrix.place,
-        "allow_fractional": counts.allows_fractional,
+        "allow_fractional": counts.reader.allow_fractional,
         "size_factors": MEAN_TOTAL,
         "design": "" if pending is None else pending.text,
         "n_columns": counts.matrix.shape[1],
     }
-    record = ModelRecord(model, settings, totals | inputs)
-    return Supply(LoadedModel(counts, model, record.record | sources), record)
+    record = ModelRecord(model, settings, inputs)
+    return LoadedModel(counts, model, record.record | sources), record

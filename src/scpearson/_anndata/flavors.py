@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -20,16 +19,14 @@ from .places import Place
 from .schema import ModelRecord, read_entry
 
 
-class Default(Enum):
+class _Default:
     """The default of a keyword for which None has a meaning of its own."""
-
-    AS_IN_RECIPE = "as in recipe"
 
     def __repr__(self) -> str:
         return "<default>"
 
 
-DEFAULT: Any = Default.AS_IN_RECIPE
+DEFAULT: Any = _Default()
 
 
 def _tight_clip(n_cells: int) -> float:

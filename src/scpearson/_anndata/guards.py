@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from anndata import AnnData
 
-from .._blocks.counts import CountError, Counts
+from .._blocks.counts import CountError, Counts, Reader
 from .._blocks.files import stamps_of
 from .._blocks.iteration import EntryError
 from .._blocks.matrices import open_matrix
@@ -64,15 +64,12 @@ def require_anndata(adata: Any) -> None:
 def _places_with_counts(adata: AnnData, other_than: str) -> list[str]:
     """Judged by their first rows."""
     found = []
-    for place in [
-        *(Place("layers", key) for key in keys(adata, "layers")),
-        Place("X"),
-        Place("raw"),
-    ]:
+    layers = (Place("layers", key) for key in keys(adata, "layers"))
+    for place in (*layers, Place("X"), Place("raw")):
         with suppress(ValueError, TypeError):
             if str(place) != other_than:
                 head = open_matrix(in_memory(read(adata, place)[:500]), str(place))
-                if Counts.of(head, 1, allow_fractional=False).run()["cell totals"].any():
+                if Counts(head, 1, Reader(head.place, False)).run()["cell totals"].any():
                     found.append(str(place))
     return found
 

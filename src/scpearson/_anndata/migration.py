@@ -44,9 +44,8 @@ def _written_in_format_1(records: dict[str, dict[str, Any]]) -> list[tuple[str, 
             written += [(each, "model") for each in own]
         for kind, (marker, entries) in _FORMAT_1.items():
             if marker in record:
-                entries = "" if key == "hvg" else entries  # It has scanpy's own keys.
-                entries = f"uns.{key} {entries}".replace("*", key).split()
-                written += [(each, f"{kind} {key}") for each in entries]
+                own = [] if key == "hvg" else entries.split()  # That one has scanpy's own keys.
+                written += [(each.replace("*", key), f"{kind} {key}") for each in ["uns.*", *own]]
         if "orthogonality" in record:
             written.append((record["residuals"], "linear residuals"))
     return [(entry, result) for entry, result in written if entry]

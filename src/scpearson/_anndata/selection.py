@@ -13,8 +13,7 @@ from .entries import expression_features
 from .fitting import fit_by_batch
 from .flavors import Steps
 from .places import Place, annotations, keys, read_record
-from .reuse import LoadedModel
-from .schema import GENE_EXPRESSION_TOTAL, collapsed
+from .schema import GENE_EXPRESSION_TOTAL, LoadedModel, collapsed
 from .writing import Changes, Result, columns
 
 # Columns of scanpy's selections, which would pass for part of this one.

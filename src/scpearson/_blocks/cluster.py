@@ -193,15 +193,17 @@ def _tree(level: list[Delayed]) -> Delayed:
     return level[0]
 
 
-def _half(summary: Summary | EntryError, per_row: bool) -> Summary | EntryError:
-    return summary if isinstance(summary, EntryError) else summary.share(per_row=per_row)
+def _halves(summary: Summary | EntryError) -> tuple[Summary | EntryError, ...]:
+    return (summary, summary) if isinstance(summary, EntryError) else summary.sums_and_rows()
 
 
 def run_on_dask(job: Pass, matrices: Sequence[Matrix], client: Any, n_threads: int) -> Summary:
     """Sums are added as a tree. Per-row results would only grow in it, so they come directly."""
     leaves = _leaves(job, matrices, client, n_threads)
-    sums, rows = ([dask.delayed(_half)(leaf, each) for leaf in leaves] for each in (False, True))
-    return _succeeded(_merge(*_compute(job.label, [_tree(sums), *rows], leaves, client, n_threads)))
+    sums, rows = zip(*map(dask.delayed(_halves, nout=2), leaves), strict=True)
+    return _succeeded(
+        _merge(*_compute(job.label, [_tree(list(sums)), *rows], leaves, client, n_threads))
+    )
 
 
 def run_then_on_dask(

@@ -30,12 +30,12 @@ def _first_entry(rows: SparseRows, marked: Array) -> tuple[int, int, float]:
 
 
 @dataclass(frozen=True)
-class _Reader:
+class Reader:
     """The part of `Counts` that travels to workers."""
 
     place: str
     allow_fractional: bool
-    advice: str
+    advice: str = ""  # replaces the usual way out in the errors about bad entries
     columns: Array | None = None  # of the genes in the matrix, which may hold more
     genes: Array | None = None  # of the genes in the parameter matrices
     ignored: Array | None = None  # marks the cells that are read as empty
@@ -116,26 +116,9 @@ class Counts:
 
     matrix: Matrix
     n_threads: int
-    _reader: _Reader
+    reader: Reader
     parameter_matrices: tuple[Matrix, ...] = ()
     verify: Callable[[Array, Array], None] | None = None
-
-    @classmethod
-    def of(
-        cls,
-        matrix: Matrix,
-        n_threads: int,
-        *,
-        allow_fractional: bool,
-        columns: Array | None = None,
-        advice: str = "",
-    ) -> "Counts":
-        """`advice` replaces the usual way out in the errors about bad entries."""
-        return cls(matrix, n_threads, _Reader(matrix.place, allow_fractional, advice, columns))
-
-    @property
-    def allows_fractional(self) -> bool:
-        return bool(self._reader.allow_fractional)
 
     @property
     def n_cells(self) -> int:
@@ -144,13 +127,13 @@ class Counts:
     @property
     def columns(self) -> Array:
         """Where the genes are in `matrix`."""
-        chosen = self._reader.columns
+        chosen = self.reader.columns
         return np.arange(self.matrix.shape[1]) if chosen is None else chosen
 
     @property
     def genes(self) -> Array:
         """Where the genes are among those before any selection, and so in the other matrices."""
-        return np.arange(len(self.columns)) if self._reader.genes is None else self._reader.genes
+        return np.arange(len(self.columns)) if self.reader.genes is None else self.reader.genes
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -163,12 +146,12 @@ class Counts:
     def select(self, genes: Array) -> "Counts":
         if np.array_equal(genes, np.arange(len(self.columns))):
             return self
-        reader = replace(self._reader, columns=self.columns[genes], genes=self.genes[genes])
-        return replace(self, _reader=reader)
+        reader = replace(self.reader, columns=self.columns[genes], genes=self.genes[genes])
+        return replace(self, reader=reader)
 
     def ignoring(self, cells: Array) -> "Counts":
         """With the marked cells read as empty."""
-        return replace(self, _reader=replace(self._reader, ignored=cells)) if cells.any() else self
+        return replace(self, reader=replace(self.reader, ignored=cells)) if cells.any() else self
 
     def without_checks(self) -> "Counts":
         return replace(self, verify=None)
@@ -189,7 +172,7 @@ class Counts:
             split = np.zeros(self.n_cells, np.int32)
         job = job or Pass("Checking counts", _nothing)
         totals_by = None if split is None else (split, int(split.max()) + 1)
-        summarise = partial(self._reader.summarise, job.summarise, totals_by, fingerprint)
+        summarise = partial(self.reader.summarise, job.summarise, totals_by, fingerprint)
         summary = run(replace(job, summarise=summarise), self.matrices, self.n_threads)
         if self.verify is not None:
             self.verify(summary["cell totals"], summary["gene totals"].sum(axis=0))
@@ -197,7 +180,7 @@ class Counts:
 
     def depths(self, columns: Array) -> tuple[Array, Array]:
         """Each cell's total over some columns of the matrix, and the total of every column."""
-        some = replace(self, _reader=replace(self._reader, columns=columns))
+        some = replace(self, reader=replace(self.reader, columns=columns))
         summary = some.run(
             Pass("Reading counts", _add_depths), split=np.zeros(self.n_cells, np.int32)
         )
@@ -205,4 +188,4 @@ class Counts:
 
     def lazy(self, make: Callable[[Block], Any], checked: Summary, meta: Any) -> Any:
         """A Dask array of `make(block)` that raises if the counts are no longer those `checked`."""
-        return guarded_rows(partial(self._reader.make, make), self.matrices, meta, checked)
+        return guarded_rows(partial(self.reader.make, make), self.matrices, meta, checked)

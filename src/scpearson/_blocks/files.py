@@ -18,6 +18,7 @@ import deflate
 import h5py
 import numpy as np
 import pandas as pd
+from cloudpickle import Pickler
 
 from .._kernels.compilation import Array
 
@@ -32,18 +33,6 @@ def load_filters() -> None:
     """Importing hdf5plugin teaches HDF5 its filters, such as zstd, in this process."""
     with suppress(ImportError):
         import_module("hdf5plugin")
-
-
-def _chunk_addresses(dataset: h5py.Dataset) -> Array | None:
-    """Where each chunk of a vector lies in its file, if it can be read from there."""
-    file = dataset.file
-    is_plain = (file.driver, file.mode, file.userblock_size) == ("sec2", "r", 0)
-    is_supported = hasattr(os, "preadv") and hasattr(dataset.id, "chunk_iter")
-    if not (is_plain and is_supported and dataset.chunks and dataset.ndim == 1):
-        return None
-    chunks: list[Any] = []
-    dataset.id.chunk_iter(chunks.append)
-    return np.array([chunk.byte_offset for chunk in sorted(chunks)], np.int64)
 
 
 class FileArray:
@@ -61,7 +50,6 @@ class FileArray:
             self.has_gaps = dataset.id.get_num_chunks() < n_chunks
         else:
             self.has_gaps = not dataset.is_virtual and dataset.id.get_storage_size() == 0
-        self.addresses = None if self.filters or self.has_gaps else _chunk_addresses(dataset)
         self.handle: h5py.h5d.DatasetID | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,25 +103,11 @@ class FileArray:
             target = out[tuple(map(slice, corner, map(add, corner, chunk.shape)))]
             target[:] = chunk[tuple(map(slice, target.shape))]
 
-    def _read_plain(self, descriptor: int, addresses: Array, first: int, out: Array) -> None:
-        """One system call for each run of chunks that lie side by side."""
-        step, itemsize, rest = self.chunks[0], self.dtype.itemsize, out.view(np.uint8)
-        own = addresses[first // step : -(-(first + len(out)) // step)]
-        skipped = first % step * itemsize
-        for run in np.split(own, np.flatnonzero(np.diff(own) != step * itemsize) + 1):
-            target = rest[: len(run) * step * itemsize - skipped]
-            if len(target) and os.preadv(descriptor, [target], run[0] + skipped) < len(target):
-                raise OSError(f"{self.path} ends too early. {REOPEN_ADVICE}")
-            rest, skipped = rest[len(target) :], 0
-
     def __getitem__(self, rows: slice) -> Array:
-        """HDF5 works on one thread at a time, so the layouts that anndata writes go around it."""
+        """HDF5 works on one thread at a time, so gzip is inflated outside it."""
         dataset, shape = self._open(), (rows.stop - rows.start, *self.shape[1:])
         values = np.empty(shape, self.dtype)
-        if self.addresses is not None:
-            descriptor = h5py.h5i.get_file_id(dataset).get_vfd_handle()
-            self._read_plain(descriptor, self.addresses, rows.start, values)
-        elif self.filters in ([_GZIP], [_SHUFFLE, _GZIP]) and not self.has_gaps:
+        if self.filters in ([_GZIP], [_SHUFFLE, _GZIP]) and not self.has_gaps:
             self._read_compressed(dataset, rows.start, values)
         else:
             if self.has_gaps:  # HDF5 may leave the places of unwritten chunks untouched.
@@ -181,8 +155,6 @@ class FileStamp:
 
 def paths_in(value: Any) -> set[Path]:
     """The files that lazy arrays may read. Dask cannot be asked, but pickling visits them all."""
-    from cloudpickle import Pickler
-
     paths = set()
 
     class Visitor(Pickler):

@@ -44,14 +44,11 @@ class Summary:
         other._pieces = self._pieces
         return other
 
-    def share(self, *, per_row: bool) -> "Summary":
-        """Only the per-row results, or only the rest."""
-        other = Summary(self._span)
-        if per_row:
-            other._pieces = self._pieces
-        else:
-            other._sums, other._peaks = self._sums, self._peaks
-        return other
+    def sums_and_rows(self) -> tuple["Summary", "Summary"]:
+        """All but the per-row results, and those alone."""
+        sums = Summary(self._span)
+        sums._sums, sums._peaks = self._sums, self._peaks
+        return sums, self.fork()
 
     def sums(self, key: Hashable, shape: tuple[int, ...] = (), dtype: Any = np.float64) -> Array:
         if key not in self._sums:
@@ -146,14 +143,14 @@ def stored_sizes(windows: Sequence[Window], rows: slice) -> Array:
     return np.sum([matrix.bytes_before(_shifted(rows, at)) for matrix, at in windows], axis=0)
 
 
-def _reads(windows: Sequence[Window], rows: slice, size: int) -> list[slice]:
+def reads(windows: Sequence[Window], rows: slice, size: int) -> list[slice]:
     sizes, multiple = stored_sizes(windows, rows), max(each.rows_per_read for each, _ in windows)
     return cut(sizes, int(sizes[-1] - sizes[0]) // size + 1, rows.start, multiple)
 
 
 def iterate_blocks(windows: Sequence[Window], rows: slice, job: Pass) -> Iterator[Block]:
     """Read about a block's size at a time, and cut that further where work space demands it."""
-    for read in _reads(windows, rows, job.block_bytes):
+    for read in reads(windows, rows, job.block_bytes):
         parts = [matrix.read(_shifted(read, at)) for matrix, at in windows]
         sizes = stored_sizes(windows, read)
         length, size = read.stop - read.start, int(sizes[-1] - sizes[0])

@@ -1,6 +1,5 @@
 """Every supported container, behind one method that reads a range of rows."""
 
-import sys
 from abc import ABC, abstractmethod
 from copy import copy
 from functools import cached_property
@@ -13,17 +12,9 @@ from scipy import sparse
 from .._kernels import sparse as kernels
 from .._kernels.compilation import Array
 from .._settings import settings
+from . import parts
 from .files import FileArray, portable, stamps_of
-from .parts import (
-    Part,
-    as_sparse,
-    float_type,
-    from_scipy,
-    frozen,
-    rows_of_lines,
-    sparse_rows,
-    to_scipy,
-)
+from .parts import Part, float_type, frozen
 from .resources import require_dask
 
 _TYPICAL_NON_ZEROS = 1500  # per cell: a Dask array does not tell how full its chunks are
@@ -159,12 +150,12 @@ class RowMajorMatrix(_CompressedMatrix):
     def read(self, rows: slice) -> Part:
         indptr, indices, data = self.read_lines(rows)
         ascending = self._check_indices(indptr, indices, self.shape[1])
-        part = sparse_rows(indptr, indices, data, self.shape[1])
+        part = parts.sparse_rows(indptr, indices, data, self.shape[1])
         if ascending or not kernels.has_duplicates(part):
             return part
-        merged = to_scipy(part)
+        merged = parts.to_scipy(part)
         merged.sum_duplicates()
-        return from_scipy(merged)
+        return parts.from_scipy(merged)
 
 
 class ColumnMajorMatrix(_CompressedMatrix):
@@ -187,7 +178,7 @@ class ColumnMajorMatrix(_CompressedMatrix):
             kernels.find_in_lines(self.indptr, self.indices, edge)
             for edge in (rows.start, rows.stop)
         )
-        return rows_of_lines(starts, stops, self.indices, self.data, rows)
+        return parts.rows_of_lines(starts, stops, self.indices, self.data, rows)
 
 
 class ColumnMajorFile(_CompressedMatrix):
@@ -212,7 +203,9 @@ class ColumnMajorFile(_CompressedMatrix):
 
     def read(self, rows: slice) -> Part:
         strips = map(self.read_strip, self.strips(8 * settings.block_bytes))
-        return from_scipy(sparse.hstack([to_scipy(as_sparse(each.read(rows))) for each in strips]))
+        return parts.from_scipy(
+            sparse.hstack([parts.to_scipy(parts.as_sparse(each.read(rows))) for each in strips])
+        )
 
 
 class DaskMatrix(Matrix):
@@ -240,9 +233,13 @@ class DaskMatrix(Matrix):
         raise TypeError("The rows of a Dask array are read by its scheduler's tasks.")
 
 
+def is_dask(value: Any) -> bool:
+    return hasattr(value, "__dask_graph__")
+
+
 def open_matrix(source: Any, place: str) -> Matrix:
     """Wrap an array, a sparse matrix, an HDF5 or zarr element, or a Dask array."""
-    if "dask.array" in sys.modules and isinstance(source, sys.modules["dask.array"].Array):
+    if is_dask(source):
         return DaskMatrix(source, place)
     if hasattr(source, "to_scipy_sparse"):  # pydata's sparse arrays
         source = source.to_scipy_sparse()

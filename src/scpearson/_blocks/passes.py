@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from threading import Event, Lock
@@ -28,31 +28,17 @@ _STORE_BLOCKS, _STORE_BYTES_PER_ROW = 16, 400
 _LEAST_TASKS = 16
 
 
-class _Copies(ExitStack):
-    """The compact copies of slow matrices. No matrix refers to its copy, so none outlives this."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.made: dict[Matrix, Matrix] = {}
-
-    def of(self, matrix: Matrix, make: Callable[[Matrix], AbstractContextManager[Any]]) -> Matrix:
-        if matrix not in self.made:
-            self.made[matrix] = self.enter_context(make(matrix))
-        return self.made[matrix]
-
-
-_copies: ContextVar[_Copies] = ContextVar("copies")
+# The compact copies of slow matrices, and what ends them.
+_copies: ContextVar[tuple[dict[Matrix, Matrix], ExitStack]] = ContextVar("copies")
 
 
 @contextmanager
-def keeping_copies() -> Iterator[_Copies]:
+def keeping_copies() -> Iterator[tuple[dict[Matrix, Matrix], ExitStack]]:
     """The passes within share their copies of slow matrices, until the outermost `with` ends."""
-    if (outer := _copies.get(None)) is not None:
-        yield outer
-        return
-    with _Copies() as copies:
-        copies.callback(_copies.reset, _copies.set(copies))
-        yield copies
+    with ExitStack() as stack:
+        if _copies.get(None) is None:
+            stack.callback(_copies.reset, _copies.set(({}, stack)))
+        yield _copies.get()
 
 
 @contextmanager
@@ -69,15 +55,15 @@ def _readable(matrices: Sequence[Matrix], n_threads: int) -> Iterator[tuple[list
                 stamp.check(by_path=client is not None)
 
     def source(matrix: Matrix) -> Matrix:
-        if client and matrix.is_reused:
+        if matrix not in copies and client and matrix.is_reused:
             from .cluster import cluster_copy
 
-            return copies.of(matrix, partial(cluster_copy, client=client))
-        if not client and (matrix.is_reused or matrix.by_column):
-            return copies.of(matrix, partial(local_copy, n_threads=n_threads))
-        return matrix
+            copies[matrix] = stack.enter_context(cluster_copy(matrix, client))
+        if matrix not in copies and not client and (matrix.is_reused or matrix.by_column):
+            copies[matrix] = stack.enter_context(local_copy(matrix, n_threads))
+        return copies.get(matrix, matrix)
 
-    with keeping_copies() as copies:
+    with keeping_copies() as (copies, stack):
         check_files()
         try:
             yield [source(matrix) for matrix in matrices], client

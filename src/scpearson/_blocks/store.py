@@ -18,8 +18,9 @@ import numpy as np
 from .._kernels.compilation import Array
 from .._kernels.sparse import SparseRows
 from .._settings import settings
-from .matrices import ColumnMajorFile, DaskMatrix, Matrix, cut, open_matrix
-from .parts import Part, as_sparse, sparse_rows, transposed
+from .iteration import reads
+from .matrices import ColumnMajorFile, DaskMatrix, Matrix, open_matrix
+from .parts import as_sparse, sparse_rows, transposed
 from .resources import available_memory, compute_here, map_with_bar
 
 _BLOCKS_PER_BAND, _BLOCKS_PER_STRIP = 2, 4
@@ -101,15 +102,23 @@ class Tile(NamedTuple):
         data[outlying[within] - entries.start] = self.outliers[within]
 
 
-class Stack:
+class StoredMatrix(Matrix):
     """Tiles that together hold consecutive rows from 0 on."""
 
     def __init__(self, tiles: list[Tile], n_columns: int) -> None:
         tiles.sort(key=lambda tile: tile.first)
-        self.tiles, self.n_columns = tiles, n_columns
+        self.tiles = tiles
         self.firsts = [tile.first for tile in self.tiles]
         self.dtype = np.result_type(np.float32, *{tile.outliers.dtype for tile in tiles})
         self.indptr = np.cumsum(np.concatenate([[0], *(np.diff(t.indptr) for t in self.tiles)]))
+        self.shape = len(self.indptr) - 1, n_columns
+
+    def __sizeof__(self) -> int:
+        """Dask decides by this when to spill."""
+        return sum(array.nbytes for tile in self.tiles for array in tile[1:])
+
+    def bytes_before(self, rows: slice) -> Array:
+        return self.indptr[rows.start : rows.stop + 1] * (4 + self.dtype.itemsize)
 
     def read(self, rows: slice) -> SparseRows:
         start, stop = self.indptr[rows.start], self.indptr[rows.stop]
@@ -121,30 +130,13 @@ class Stack:
             out = slice(low - start, high - start)
             tile.unpack(slice(low - offset, high - offset), indices[out], data[out])
         indptr = self.indptr[rows.start : rows.stop + 1] - start
-        return sparse_rows(indptr, indices, data, self.n_columns)
-
-
-class StoredMatrix(Matrix):
-    def __init__(self, tiles: list[Tile], n_columns: int) -> None:
-        self.stack = Stack(tiles, n_columns)
-        self.shape = len(self.stack.indptr) - 1, n_columns
-
-    def bytes_before(self, rows: slice) -> Array:
-        return self.stack.indptr[rows.start : rows.stop + 1] * (4 + self.stack.dtype.itemsize)
-
-    def read(self, rows: slice) -> Part:
-        return self.stack.read(rows)
-
-    def __sizeof__(self) -> int:
-        """Dask decides by this when to spill."""
-        return sum(array.nbytes for tile in self.stack.tiles for array in tile[1:])
+        return sparse_rows(indptr, indices, data, self.shape[1])
 
 
 def row_bands(matrix: Matrix, rows: slice | None = None) -> list[slice]:
     """The ranges of rows that make one tile each."""
-    rows, size = rows or slice(0, matrix.shape[0]), _BLOCKS_PER_BAND * settings.block_bytes
-    sizes = matrix.bytes_before(rows)
-    return cut(sizes, int(sizes[-1] - sizes[0]) // size + 1, rows.start, matrix.rows_per_read)
+    rows = rows or slice(0, matrix.shape[0])
+    return reads([(matrix, 0)], rows, _BLOCKS_PER_BAND * settings.block_bytes)
 
 
 def _tiles(matrix: Matrix, rows: slice | None, shift: int, spool: Spool) -> list[Tile]:
@@ -208,7 +200,7 @@ def _copy_by_columns(matrix: Matrix, spool: Spool, tiles: list[Tile], n_threads:
 
     def join(band: tuple[int, int]) -> None:
         first_row, n_rows = band
-        columns = Stack(bands.pop(band), n_rows).read(slice(0, matrix.shape[1]))
+        columns = StoredMatrix(bands.pop(band), n_rows).read(slice(0, matrix.shape[1]))
         tiles.append(Tile.pack(first_row, transposed(columns), spool))
 
     with Spool(spool.budget) as scratch:

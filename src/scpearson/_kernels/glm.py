@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .compilation import Array, kernel, scalar_kernel, summing_kernel
+from .least_squares import DesignRows, cross, eliminate, gram, predict, substitute
 from .likelihood import count_term, mean_term
-from .normal_equations import DesignRows, cross, eliminate, gram, predict, substitute
+from .products import dot
 from .residuals import mean_of
 from .sparse import SparseRows
 
@@ -238,14 +239,6 @@ def _secant_step(search: _Search, phi: float, gap: float) -> tuple[_Search, floa
 
 
 @summing_kernel
-def _total(values: Array) -> float:
-    total = 0.0
-    for index in range(len(values)):
-        total += values[index]
-    return total
-
-
-@summing_kernel
 def _census(points: Points, eta: Array, negligible: float) -> tuple[float, bool]:
     """The number of cells in the levels that have the gene, and whether a mean there vanishes."""
     n_cells, n_vanishing = 0.0, 0
@@ -268,7 +261,7 @@ def fit_genes(
     per_row, matrices = np.empty((4, len(offset))), np.empty((2, n_columns, n_columns))
     eta, mu, weights, terms = per_row[0], per_row[1], per_row[2], per_row[3]  # η has no offset.
     information, derivative, no_derivative = matrices[0], matrices[1], matrices[1, :0]
-    step = np.empty(n_columns)
+    step, ones = np.empty(n_columns), np.ones(len(offset))
     for gene in range(len(counts)):
         y, beta, phi = counts[gene], solution.coefficients[gene], solution.phi[gene]
         own = slice(distribution.ranges[gene, 0], distribution.ranges[gene, 1])
@@ -317,7 +310,7 @@ def fit_genes(
             gram(x, weights, information)
             gram(x, terms, derivative)
             score += _COX_REID * eliminate(information, derivative, step)
-            total_weight, total_square = _total(weights), _total(terms)
+            total_weight, total_square = dot(weights, ones), dot(terms, ones)
             gap = score / (total_square / 2)
             if task == SCORE_PHI:
                 break

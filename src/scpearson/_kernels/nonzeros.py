@@ -9,22 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import residuals as entrywise
 from .compilation import Array, kernel, scalar_kernel, summing_kernel
 from .elementary import add_to_row, exp, log1p
 from .likelihood import log_zero_probability
-from .residuals import (
-    STEEP_SLOPE,
-    BlockParameters,
-    ResidualSettings,
-    clipped,
-    gather,
-    mean_of,
-    pearson,
-    read_settings,
-    standard_deviation,
-    to_means,
-    variance,
-)
+from .residuals import BlockParameters, ResidualSettings, clipped, pearson, read_settings, variance
 from .sparse import SparseRows, row
 
 # With r₀ the residual of a zero and V the variance: μ > 0, r₀, r₀² = μ²/V, P(y = 0) and αμ/V.
@@ -52,17 +41,17 @@ def unclipped_residuals(
     """r and r₀ at one cell's stored entries. The outputs first hold μ and φ."""
     size, stratum = model.size_factors[cell], model.stratum[cell]
     split = model.split[stratum]
-    gather(genes, size, model.rates[stratum], model.phi[split], residuals, zeros)
+    entrywise.gather(genes, size, model.rates[stratum], model.phi[split], residuals, zeros)
     if len(model.slope) and size > 0:
         log_size, log_rates, slopes = math.log(size), model.log_rates[stratum], model.slope[split]
         for entry in range(len(genes)):
             residuals[entry] = log_rates[genes[entry]] + slopes[genes[entry]] * log_size
-        to_means(residuals[: len(genes)])
+        entrywise.to_means(residuals[: len(genes)])
     settings = read_settings(model.settings[split])
     for entry in range(len(y)):
         mu = residuals[entry]
         # `pearson` at y and at 0, sharing one square root.
-        per_count = (mu > 0) / standard_deviation(mu, zeros[entry], settings)
+        per_count = (mu > 0) / entrywise.standard_deviation(mu, zeros[entry], settings)
         residuals[entry], zeros[entry] = (y[entry] - mu) * per_count, -mu * per_count
 
 
@@ -168,14 +157,17 @@ def add_zero_sums(
     for gene in range(len(rates)):
         rate, slope = rates[gene], slopes[gene] if len(slopes) else 1.0
         if len(slopes):
-            at_low, at_high = mean_of(rate + slope * low), mean_of(rate + slope * high)
+            at_low, at_high = (
+                entrywise.mean_of(rate + slope * low),
+                entrywise.mean_of(rate + slope * high),
+            )
         else:
             at_low, at_high = rate * low, rate * high
         if at_high == 0:
             continue
         smooth = (
             len(nodes) < len(depths)
-            and abs(slope) <= STEEP_SLOPE
+            and abs(slope) <= entrywise.STEEP_SLOPE
             and _limits_reached(at_low, phi[gene], settings)
             == _limits_reached(at_high, phi[gene], settings)
         )
@@ -184,7 +176,7 @@ def add_zero_sums(
         if len(slopes):
             for point in range(len(mu)):
                 mu[point] = rate + slope * points[point]
-            to_means(mu)
+            entrywise.to_means(mu)
         else:
             for point in range(len(mu)):
                 mu[point] = rate * points[point]
@@ -264,7 +256,7 @@ def add_zero_terms(
             )
         for gene in range(len(means)):
             mu = scale * means[gene]
-            per_count = (mu > 0) / standard_deviation(mu, phi[gene], settings)
+            per_count = (mu > 0) / entrywise.standard_deviation(mu, phi[gene], settings)
             observed[gene], first[gene] = mu > 0, -mu * per_count
             second[gene] = (mu * per_count) ** 2
             sampling[gene] = variance(mu, 0.0, settings.amplification) * per_count * per_count

@@ -28,6 +28,7 @@ class CountTotals:
     cell_totals: Array
     gene_totals: Array  # splits × genes
     column_totals: Array  # of the whole matrix, which in raw may hold more genes
+    non_zeros_and_ones: Array  # how many of each
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,16 @@ class CountHistogram(CountTotals):
     logs: Array  # Σ ln(1 + y)
     least_other: Array  # inf if there is none
     greatest_other: Array
+
+
+def _totals(counts: Counts, summary: Summary) -> tuple[Array, Array, Array, Array]:
+    cells, genes = summary["cell totals"], summary["gene totals"]
+    own = genes.take(counts.columns, axis=1)
+    return cells, own, genes.sum(axis=0), summary["non-zeros and ones"]
+
+
+def total_counts(counts: Counts, split: Array) -> CountTotals:
+    return CountTotals(*_totals(counts, counts.run(split=split)))
 
 
 def _add_histogram(split: Array, n_splits: int, block: Block, summary: Summary) -> None:
@@ -68,16 +79,9 @@ def summarise_counts(counts: Counts, split: Array) -> CountHistogram:
         np.einsum("sgv,v->sg", small, terms.astype(float)) + others[..., index]
         for index, terms in enumerate((_VALUES > 0, _VALUES**2, np.log1p(_VALUES)))
     )
+    least, greatest = -extremes[..., 1], extremes[..., 0]
     return CountHistogram(
-        summary["cell totals"],
-        summary["gene totals"].take(counts.columns, axis=1),
-        summary["gene totals"].sum(axis=0),
-        small,
-        detected,
-        squares,
-        logs,
-        -extremes[..., 1],
-        extremes[..., 0],
+        *_totals(counts, summary), small, detected, squares, logs, least, greatest
     )
 
 

@@ -16,6 +16,14 @@ from .._kernels.residuals import STEEP_SLOPE, BlockParameters, to_means
 from .design import Design, members
 
 
+def block_parameters(
+    scale: Array, means: Array, mean_row: Array, phi: Array, split: Array, settings: Array
+) -> BlockParameters:
+    """In the types that the kernels are compiled for. `phi` and `settings` are per split."""
+    means_and_rows = frozen(scale, np.float64), frozen(means), frozen(mean_row, np.int32)
+    return BlockParameters(*means_and_rows, frozen(phi), frozen(split, np.int32), settings[split])
+
+
 def _inverse_link(eta: Array) -> Array:
     means = np.array(eta, np.float64, order="C")
     to_means(means.reshape(-1))
@@ -56,20 +64,13 @@ class Strata:
 
     def parameters(self, stratum: Array, size_factors: Array) -> BlockParameters:
         """Of real or imagined cells. With slopes, their size factors must be above 0."""
-        split = frozen(self.split[stratum], np.int32)
+        split = self.split[stratum]
         scale, means, mean_row = size_factors, self.rates, stratum
         if self.is_sloped:
             log_size = np.log(size_factors)[:, None]
             means = _inverse_link(self.log_rates[stratum] + self.slope[split] * log_size)
             scale, mean_row = np.ones(len(means)), np.arange(len(means))
-        return BlockParameters(
-            frozen(scale, np.float64),
-            means,
-            frozen(mean_row, np.int32),
-            frozen(self.phi),
-            split,
-            self.settings[split],
-        )
+        return block_parameters(scale, means, mean_row, self.phi, split, self.settings)
 
 
 class Status(IntEnum):
@@ -177,14 +178,9 @@ class Model(ABC):
 
     def _with_means(self, rows: slice, means: Array) -> BlockParameters:
         """The parameters of a block whose every mean is written out."""
-        split = frozen(self.split[rows], np.int32)
-        return BlockParameters(
-            frozen(np.ones(len(means))),
-            frozen(means),
-            frozen(np.arange(len(means)), np.int32),
-            frozen(self.phi, np.float64),
-            split,
-            self.residual_settings[split],
+        ones, each = np.ones(len(means)), np.arange(len(means))
+        return block_parameters(
+            ones, means, each, self.phi, self.split[rows], self.residual_settings
         )
 
 

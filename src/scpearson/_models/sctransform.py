@@ -12,8 +12,8 @@ from .._blocks.resources import map_threads
 from .._kernels.compilation import Array
 from .._kernels.glm import ESTIMATE_ONCE, KEEP_PHI, fit_genes
 from .._kernels.likelihood import trigamma
+from .._kernels.products import gaussian_sums, running_median
 from .._kernels.residuals import to_means
-from .._kernels.smoothing import gaussian_sums, running_median
 from .design import Design
 from .glm.solver import Solver
 from .glm.sufficient import Request, Statistics, collect

@@ -30,14 +30,10 @@ def dispersion_range(kind: str) -> str:
     return "theta must be above 0 (inf is Poisson)"
 
 
-class Totals(NamedTuple):
-    cells: Array
-    genes: Array
-
-
 class Inspection(NamedTuple):
-    counts: Totals
-    means: Totals
+    count_totals: tuple[Array, Array]  # of cells, and of genes
+    size_factors: Array  # each cell's total of means
+    mean_totals: Array  # per gene
     status: Array  # 1 × genes
     n_observed: Array  # per gene: the cells whose mean is above 0
 
@@ -76,12 +72,8 @@ def inspect_parameters(counts: Counts, genes: Array, kind: str) -> Inspection:
     )
     status = np.full((1, len(n_observed)), Status.not_fitted, np.int8)
     status[0, genes] = np.where(n_observed[genes] > 0, Status.ok, Status.all_zero)
-    return Inspection(
-        Totals(summary["cell totals"], summary["gene totals"][0, counts.columns]),
-        Totals(summary["mean", 0], mean_totals),
-        status,
-        n_observed.astype(int),
-    )
+    count_totals = summary["cell totals"], summary["gene totals"][0, counts.columns]
+    return Inspection(count_totals, summary["mean", 0], mean_totals, status, n_observed.astype(int))
 
 
 def _rank_where_positive(design: Design, _: Array, means: Array) -> Array:

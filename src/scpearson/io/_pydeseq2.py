@@ -1,7 +1,7 @@
 """Fits made by PyDESeq2."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
@@ -17,53 +17,7 @@ from .._kernels.compilation import Array
 from .._models.design import Design
 from .._models.model import Status
 
-_NEEDED = (
-    ("obs", "size_factors"),
-    ("obsm", "design_matrix"),
-    ("varm", "LFC"),
-    ("var", "dispersions"),
-)
-
-
-def store_regression(
-    adata: AnnData,
-    *,
-    size_factors: np.ndarray,
-    design: Design,
-    coefficients: np.ndarray,
-    phi: np.ndarray,
-    method: str,
-    formula: str,
-) -> None:
-    """Store μ = size factor × exp(design · coefficients) as the model of the counts in X.
-
-    `coefficients` is design columns × genes. It and `phi` are finite, and 0 for all-zero genes.
-    """
-    counts = open_counts(adata, "X", allow_fractional=False, n_jobs=None)
-    no_split = read_labels(adata, None, "")
-    settings = FitSettings("analytic", no_split, size_factors, "obs.size_factors")
-    data = prepare_fit(adata, counts, settings)
-    all_zero = data.summary.gene_totals[0] == 0
-    model = data.model(
-        design=design,
-        coefficients=coefficients[None],
-        levels=sparse.csr_array(np.ones((adata.n_obs, 1), np.float32)),
-        absent=all_zero[None, None],
-        phi=phi[None],
-    )
-    saturated = Status.saturated * (model.df_by_split == 0)
-    model = replace(model, status=np.maximum(model.status, saturated).astype(np.int8))
-    notes = {"method": method, "dispersion": "gene", "design": formula}
-    record = describe_fit(adata, data, model, settings, **notes)
-    write(adata, *record.results(adata))
-
-
-class _DeseqFit(NamedTuple):
-    counts: Array  # samples × genes
-    size_factors: Array
-    design: Design
-    coefficients: Array  # design columns × genes, in natural logs; 0 for all-zero genes
-    phi: Array
+_NEEDED = "obs.size_factors", "obsm.design_matrix", "varm.LFC", "var.dispersions"
 
 
 def _require_supported(dds: Any) -> None:
@@ -72,7 +26,7 @@ def _require_supported(dds: Any) -> None:
             "This DeseqDataSet was fitted by a PyDESeq2 older than 0.5.2. Upgrade with "
             "`pip install 'pydeseq2>=0.5.2'`, and fit it again."
         )
-    if missing := [f"{each}.{key}" for each, key in _NEEDED if key not in places.keys(dds, each)]:
+    if missing := [each for each in _NEEDED if not places.exists(dds, places.Place.of(each))]:
         raise ValueError(
             f"This DeseqDataSet has not been fitted: it lacks {', '.join(missing)}. "
             "Run `dds.deseq2()` first."
@@ -101,25 +55,31 @@ def _fitted_counts(dds: Any) -> Array:
     return counts
 
 
-def _read_fit(dds: Any) -> _DeseqFit:
-    _require_supported(dds)
-    size_factors = dds.obs["size_factors"].to_numpy(float)
-    phi = dds.var["dispersions"].to_numpy(float)
-    matrix, coefficients = dds.obsm["design_matrix"], np.asarray(dds.varm["LFC"], np.float64).T
-    counts = _fitted_counts(dds)
-    all_zero = ~counts.any(axis=0)
+def _store_fit(adata: AnnData, dds: Any) -> None:
+    """Store μ = size factor × exp(design · LFC) as the model of the counts in X."""
+    size_factors, matrix = dds.obs["size_factors"].to_numpy(float), dds.obsm["design_matrix"]
+    phi, coefficients = dds.var["dispersions"].to_numpy(float), np.asarray(dds.varm["LFC"], float).T
+    all_zero = ~adata.X.any(axis=0)
     if (unfitted := ~all_zero & ~np.isfinite(phi + coefficients.sum(axis=0))).any():
         raise ValueError(
             f"PyDESeq2 has no estimate for {dds.var_names[unfitted][0]!r}. Drop such genes first."
         )
-    design = Design.of(np.asarray(matrix, np.float64), getattr(matrix, "columns", None))
-    return _DeseqFit(
-        counts,
-        size_factors,
-        design,
-        np.where(all_zero, 0, coefficients),
-        np.where(all_zero, 0, phi),
+    settings = FitSettings(
+        "analytic", read_labels(adata, None, ""), size_factors, "obs.size_factors"
     )
+    data = prepare_fit(adata, open_counts(adata, "X", False, None), settings)
+    model = data.model(
+        design=Design.of(np.asarray(matrix, np.float64), getattr(matrix, "columns", None)),
+        coefficients=np.where(all_zero, 0, coefficients)[None],
+        levels=sparse.csr_array(np.ones((adata.n_obs, 1), np.float32)),
+        absent=all_zero[None, None],
+        phi=np.where(all_zero, 0, phi)[None],
+    )
+    saturated = Status.saturated * (model.df_by_split == 0)
+    model = replace(model, status=np.maximum(model.status, saturated).astype(np.int8))
+    formula = dds.design if isinstance(getattr(dds, "design", None), str) else "array"
+    notes = {"method": "pydeseq2", "dispersion": "gene", "design": formula}
+    write(adata, *describe_fit(adata, data, model, settings, **notes).results(adata))
 
 
 @public
@@ -152,17 +112,9 @@ def from_pydeseq2(dds: Any) -> AnnData:
     >>> int(scp.pp.pearson_residuals(adata, out=True).df.max())
     10
     """
-    fit = _read_fit(dds)
-    adata = AnnData(fit.counts, obs=dds.obs.copy(), var=dds.var.copy())
-    if not np.array_equal(fit.counts, dds.X):
+    _require_supported(dds)
+    adata = AnnData(_fitted_counts(dds), obs=dds.obs.copy(), var=dds.var.copy())
+    if not np.array_equal(adata.X, dds.X):
         adata.layers["original_counts"] = dds.X.copy()
-    store_regression(
-        adata,
-        size_factors=fit.size_factors,
-        design=fit.design,
-        coefficients=fit.coefficients,
-        phi=fit.phi,
-        method="pydeseq2",
-        formula=dds.design if isinstance(getattr(dds, "design", None), str) else "array",
-    )
+    _store_fit(adata, dds)
     return adata

@@ -9,9 +9,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from importlib import import_module
-from importlib.util import find_spec
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +23,8 @@ from anndata.experimental.backed import CategoricalArray, Dataset2D, MaskedArray
 from scipy import sparse
 
 from .._anndata.guards import require_anndata
-from .._anndata.lazy import is_dask
+from .._blocks.files import paths_in
+from .._blocks.matrices import is_dask
 from .._settings import settings
 
 _MAPPINGS = "layers", "obsm", "varm", "obsp", "varp"
@@ -158,24 +156,7 @@ def _lazy_elements(value: Any) -> list[Any]:
 
 
 def _reads_from(parts: dict[str, Any], backing_file: Path | None, place: Path) -> bool:
-    """Dask has no way to ask which files an array reads. But pickling visits all that it holds."""
-    paths = {Path(backing_file)} if backing_file else set()
-    if elements := _lazy_elements(parts):
-        # Only Dask's graphs need cloudpickle, and it comes with Dask.
-        pickle: Any = import_module("cloudpickle" if find_spec("dask") else "pickle")
-
-        class Visitor(pickle.Pickler):
-            def persistent_id(self, value: Any) -> bool | None:
-                """None goes on into the value, and True skips it."""
-                if isinstance(value, h5py.HLObject):
-                    paths.add(Path(value.file.filename))
-                elif isinstance(value, Path) or (isinstance(value, str) and os.path.isabs(value)):
-                    paths.add(Path(value))
-                elif not (isinstance(value, np.ndarray | pd.Index) or sparse.issparse(value)):
-                    return None
-                return True
-
-        Visitor(BytesIO()).dump(elements)
+    paths = paths_in(_lazy_elements(parts)) | ({Path(backing_file)} if backing_file else set())
     return any(
         os.path.exists(each) and each.samefile(place)
         for path in map(Path.resolve, paths)

@@ -14,7 +14,7 @@ from .._anndata import arguments
 from .._anndata.entries import read_genes, read_matrix
 from .._anndata.guards import public
 from .._anndata.places import read_record
-from .._anndata.reuse import LoadedModel, load_fit
+from .._anndata.schema import LoadedModel, load_fit
 from .._blocks.parts import Block, as_dense, take
 from .._blocks.passes import run, storing
 from .._blocks.resources import count_threads

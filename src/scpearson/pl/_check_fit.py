@@ -13,6 +13,7 @@ from .._anndata import arguments
 from .._anndata.guards import public
 from .._anndata.places import exists, read, read_record
 from .._anndata.schema import load_settings, read_entry
+from .._anndata.writing import listed
 from .._kernels.compilation import Array
 from ..tl._check_fit import MEAN_SQUARE, RECORD, read_by
 from . import _style as style
@@ -25,7 +26,7 @@ _LEAST_GENES = 5  # for a point on a curve over abundance
 
 def _stored_check(adata: AnnData, fit_id: str) -> dict[str, Any]:
     record = read_record(adata, RECORD.key)
-    if "by_abundance" not in record or not exists(adata, MEAN_SQUARE):
+    if RECORD.key not in listed(adata, "check") or not exists(adata, MEAN_SQUARE):
         fault = "There is no check of the fit to plot"
     elif record["fit_id"] != fit_id:
         fault = "The stored check is of an earlier model"

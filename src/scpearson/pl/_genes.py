@@ -6,14 +6,17 @@ import numpy as np
 from anndata import AnnData
 from matplotlib.axes import Axes
 
+from .._analyses.residuals import Layout, pearson_residuals
 from .._anndata import arguments
 from .._anndata.embedding import DEFAULT_KEYS
 from .._anndata.entries import gene_labels
 from .._anndata.guards import public
 from .._anndata.places import annotations, parse, read_record, suggest
-from .._anndata.schema import load_fields, load_regression, load_settings
+from .._anndata.schema import load_fields, load_fit, load_regression, load_settings
+from .._anndata.writing import listed
 from .._blocks.parts import Block
 from .._kernels.compilation import Array
+from .._models.design import variance_of
 from .._models.model import Model, Status
 from . import _style as style
 from ._style import BLUE, GREY, ORANGE
@@ -32,30 +35,24 @@ def _remarks(record: dict[str, Any]) -> list[str]:
     return remarks
 
 
-def _variance_column(key: str, record: dict[str, Any]) -> str | None:
-    """Where a gene selection or residuals, stored as `uns[key]`, keep their variances."""
-    if "computed_on" in record:
-        return "residual_variances" if key == "hvg" else f"{key}_residual_variances"
-    return f"{key}_variance" if "clipped_fraction" in record else None
+def _stored_variances(adata: AnnData, fit_id: str | None) -> dict[str, str]:
+    """The var column of each result of that fit, by key. scanpy's selection has no `fit_id`."""
+    columns = {key: f"{key}_residual_variances" for key in listed(adata, "selection")}
+    columns |= {key: f"{key}_variance" for key in listed(adata, "residuals")}
+    columns["hvg"] = "residual_variances"
+    return {
+        key: columns[key]
+        for key in sorted(columns, key=lambda key: (key != "hvg", key != "pearson_residuals"))
+        if read_record(adata, key).get("fit_id") == fit_id and columns[key] in adata.var.columns
+    }
 
 
-def _find_variances(adata: AnnData, key: str | None, fit_id: str | None) -> tuple[str, str]:
-    """The key and var column of a result of that fit. scanpy's selection has no `fit_id`."""
-    columns = {}
-    for name in dict.fromkeys(["hvg", "pearson_residuals", *adata.uns]):
-        record = read_record(adata, name)
-        column = _variance_column(name, record)
-        if record.get("fit_id") == fit_id and column and column in adata.var.columns:
-            columns[name] = column
-    key = "hvg" if key == "highly_variable" else key or next(iter(columns), None)
-    if key is None or key not in columns:
-        named = f" under {key!r}. {suggest(key, columns)}" if key else "."
-        raise ValueError(
-            f"There are no residual variances of the current model{named} After "
-            "`scp.pp.fit_nb`, run `scp.pp.highly_variable_genes(adata)` or "
-            "`scp.pp.pearson_residuals(adata, out='var.pearson_residuals')`."
-        )
-    return key, columns[key]
+def _computed_variances(adata: AnnData, use: Any) -> Array:
+    fitted = load_fit(adata, use, None, reuse_model=True)
+    genes = fitted.covered(np.arange(adata.n_vars), adata.var_names, strict=False)
+    counts, model, _ = fitted.select(genes)
+    rss = pearson_residuals(counts, model, None, lazy=False).rss
+    return Layout(genes, adata.n_vars, float).spread(variance_of(rss, model.df_resid(counts)[0]))
 
 
 @public
@@ -65,6 +62,7 @@ def residual_variance(
     n_labels: int = 10,
     key: str | None = None,
     gene_symbols: Any = None,
+    use: Any = None,
     ax: Axes | None = None,
     show: bool | None = None,
 ) -> Axes:
@@ -72,9 +70,9 @@ def residual_variance(
 
     A gene that varies only as the model expects lies near the dashed line at 1. The plot shows
     the variances of the current model's gene selection, averaged over batches if it had any.
-    Without a selection it shows those of :func:`~scpearson.pp.pearson_residuals`. The title says
-    which, and with neither it is an error. The named genes are those that the selection ranked
-    first, which need not be the highest in the plot, above all with ``statistic="deviance"``.
+    Without a selection it shows those of :func:`~scpearson.pp.pearson_residuals`, or computes them.
+    The title says which. The named genes are those that the selection ranked first, which need not
+    be the highest in the plot, above all with ``statistic="deviance"``.
 
     Parameters
     ----------
@@ -88,6 +86,8 @@ def residual_variance(
         that you gave as ``out``.
     gene_symbols
         A var column with the names to show, such as ``"feature_name"``.
+    use
+        Where the counts are, if they have moved since the fit and the variances must be computed.
     ax
         The axes to draw into.
     show
@@ -101,22 +101,29 @@ def residual_variance(
     >>> ax = scp.pl.residual_variance(adata, n_labels=5)
     """
     n_labels = arguments.whole_number(n_labels, "n_labels", 0)
-    settings = load_settings(adata) if "nb" in adata.uns else {}
-    key, column = _find_variances(adata, key, settings.get("fit_id"))
-    var, record = annotations(adata, "var"), read_record(adata, key)
-    names, variance = gene_labels(adata, gene_symbols), var[column].to_numpy(float)
-    flag = "highly_variable" if key == "hvg" else key
-    if "computed_on" in record:
+    has_model = "nb" in adata.uns or not _stored_variances(adata, None)
+    settings = load_settings(adata) if has_model else {}
+    columns = _stored_variances(adata, settings.get("fit_id"))
+    key = "hvg" if key == "highly_variable" else key or next(iter(columns), "")
+    if key and key not in columns:
+        raise ValueError(
+            f"{key!r} names no gene selection or residuals of the stored model. "
+            f"{suggest(key, columns)} Run that step again, or leave out `key`."
+        )
+    var, record, column = annotations(adata, "var"), read_record(adata, key), columns.get(key, "")
+    variance = var[column].to_numpy(float) if key else _computed_variances(adata, use)
+    names, flag = gene_labels(adata, gene_symbols), "highly_variable" if key == "hvg" else key
+    if key == "hvg" or key in listed(adata, "selection"):
         mean = var[column.removesuffix("residual_variances") + "means"].to_numpy(float)
         selected, of = var[flag].eq(True).to_numpy(bool, na_value=False), "of gene selection"
     else:
         mean = var["nb_total"].to_numpy() / settings["n_obs"]
         selected, of = np.zeros(len(var), bool), "Σr² / df"
-    ranking = var.reindex(columns=[column, f"{flag}_rank", f"{flag}_nbatches"]).to_numpy(float)
-    order, shown = np.lexsort(ranking.T * [[-1], [1], [-1]]), (mean > 0) & (variance > 0)
+    ranking = var.reindex(columns=[f"{flag}_rank", f"{flag}_nbatches"]).to_numpy(float).T
+    order, shown = np.lexsort([-variance, ranking[0], -ranking[1]]), (mean > 0) & (variance > 0)
 
     model = style.describe_model(adata, settings) if settings else "No scpearson model is stored"
-    source = ", ".join([f"var[{column!r}]", *_remarks(record)])
+    source = ", ".join([f"var[{column!r}]" if key else "computed for this plot", *_remarks(record)])
     ax = style.new_axes(ax, "Mean count", f"Residual variance ({of})", f"{model}\n{source}")
     ax.set(xscale="log", yscale="log")
     ax.axhline(1, color="black", linewidth=0.6, linestyle="--")

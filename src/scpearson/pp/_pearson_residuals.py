@@ -13,8 +13,7 @@ from .._anndata.entries import open_counts, read_mask
 from .._anndata.fitting import refuse_unclear_order, supply
 from .._anndata.guards import public
 from .._anndata.places import Place, read_record
-from .._anndata.reuse import load_fit
-from .._anndata.schema import collapsed
+from .._anndata.schema import collapsed, load_fit
 from .._blocks.passes import choose_lazy
 from .._models.design import variance_of
 from .._version import __version__
@@ -140,13 +139,7 @@ def pearson_residuals(
     """
     genes, clip = read_mask(adata, mask), arguments.read_clip(clip)
     dtype, regressors = arguments.float_dtype(dtype), read_regressors(adata, regress_out)
-    given = {
-        "phi": phi,
-        "theta": theta,
-        "amplification": amplification,
-        "design": design,
-        "rank": rank,
-    }
+    given = dict(phi=phi, theta=theta, amplification=amplification, design=design, rank=rank)
     results = []
     if mean is not None:
         refuse_unclear_order(adata, mask, mean=mean, phi=phi, theta=theta)

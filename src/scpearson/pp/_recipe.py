@@ -86,31 +86,17 @@ def recipe(
     ((500, 50), 2000)
     """
     rules = FLAVORS[arguments.choice(flavor, "flavor", FLAVORS)]
-    if "theta" not in METHODS[rules.method].options and (
-        theta is not None or amplification is not None
-    ):
+    options = {"theta": theta, "amplification": amplification}
+    if {name for name, v in options.items() if v is not None} - set(METHODS[rules.method].options):
         raise ValueError(
             f"flavor={flavor!r} estimates θ. Only 'recommended' and 'scanpy' take `theta` and "
             "`amplification`."
         )
-    given = {"n_top_genes": n_top_genes, "denoise": denoise}
-    steps = Steps(flavor).updated(
-        adata,
-        batch=batch,
-        mask=mask,
-        clip=clip,
-        n_comps=n_comps,
-        regress_out=regress_out,
-        **{name: value for name, value in given.items() if value is not None},
-    )
-    settings = read_fit_settings(
-        adata,
-        rules.method,
-        size_factors=size_factors,
-        split=arguments.read_labels(adata, batch if rules.embeds_by_batch else None, "batch"),
-        theta=theta,
-        amplification=amplification,
-    )
+    given = dict(batch=batch, mask=mask, clip=clip, n_top_genes=n_top_genes, denoise=denoise)
+    given = {name: value for name, value in given.items() if value is not None}
+    steps = Steps(flavor).updated(adata, n_comps=n_comps, regress_out=regress_out, **given)
+    split = arguments.read_labels(adata, batch if rules.embeds_by_batch else None, "batch")
+    settings = read_fit_settings(adata, rules.method, split, size_factors, **options)
     writing.require_writable(adata)
     counts = open_counts(adata, use, allow_fractional, n_jobs).cached()
 

@@ -12,7 +12,7 @@ from .._anndata.entries import read_mask
 from .._anndata.fitting import fit_own_rates
 from .._anndata.guards import public
 from .._anndata.places import Place
-from .._anndata.reuse import load_fit, mean_counts
+from .._anndata.schema import load_fit, mean_counts
 from .._version import __version__
 
 MEAN_SQUARE, RECORD = Place("obs", "fit_mean_square"), Place("uns", "fit_check")

@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from .._analyses.covariance import ResidualMatrix
 from .._analyses.denoising import Denoiser
-from .._analyses.pca import score_cells
 from .._anndata import arguments, schema, writing
 from .._anndata.embedding import DEFAULT_KEYS, default_key, load_pca, spellings
 from .._anndata.entries import column_names, open_counts
@@ -182,22 +182,18 @@ def project(
         summary = counts.run()
         column_totals = summary["gene totals"][0]
         arguments.resolve_size_factors(query, size_factors, summary["cell totals"])
+    expressed = query.var_names[column_totals[counts.columns] > 0]
     split = np.zeros(query.n_obs, np.int32)
     model = replace(model.select(pca.genes[found]), size_factors=size_factors, split=split)
-    scores = score_cells(
-        counts.select(positions[found]),
-        model.clipped_at(pca.record["clip"]),
-        Design.intercept(query.n_obs),
-        pca.center[None, found],
-        pca.loadings[found],
-        precise=True,
-    )
+    model = model.clipped_at(pca.record["clip"])
+    residuals = ResidualMatrix.of(model, Design.intercept(query.n_obs), precise=True)
+    counts = counts.select(positions[found])
+    scores = residuals.scores(counts, pca.center[None, found], pca.loadings[found])
     if "denoise" in pca.record:
         scores = Denoiser(**pca.record["denoise"]).apply(scores, size_factors)
     if out is True:
         return scores
 
-    expressed = query.var_names[column_totals[counts.columns] > 0]
     record = {
         "key": key,
         "fit_id": settings["fit_id"],

@@ -4,14 +4,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._analyses.linear import (
-    BAD_WEIGHT,
-    Response,
-    confidence_interval,
-    fit_linear,
-    linear_residuals,
-    moderate_variances,
-)
+from .._analyses import linear
+from .._analyses.linear import BAD_WEIGHT, Response
 from .._analyses.residuals import Layout
 from .._anndata import arguments, writing
 from .._anndata.designs import read_design
@@ -33,18 +27,16 @@ def _read_response(adata: AnnData, use: Any, weights: Any, genes: Array) -> tupl
         return response, ""
     given = read_entries(adata, weights, "weights", "obs")
     if isinstance(given, Entries):
-        return response._replace(entry_weights=given.matrix), arguments.describe(
-            weights, given.place
-        )
+        source = arguments.describe(weights, given.place)
+        return response._replace(entry_weights=given.matrix), source
     numbers = arguments.numbers(given)
     arguments.require_all(
         ~((numbers < 0) | np.isinf(numbers)), adata.obs_names, given.name, "cell", BAD_WEIGHT
     )
     if not (numbers > 0).any():
         raise ValueError(f"{given.name} gives no cell any weight.")
-    return response._replace(cell_weights=np.nan_to_num(numbers)), arguments.describe(
-        weights, given.name
-    )
+    source = arguments.describe(weights, given.name)
+    return response._replace(cell_weights=np.nan_to_num(numbers)), source
 
 
 @public
@@ -116,11 +108,9 @@ def residual_variance(
     layout = Layout(genes, adata.n_vars, arguments.float_dtype(dtype))
     if confidence is not None:
         confidence = arguments.number(confidence, "confidence", 0, 1, "()")
-    key = (
-        "lm"
-        if out is True
-        else writing.destination(adata, out or "lm", "out", ("var",), own=["lm"]).key
-    )
+    key = "lm"
+    if out is not True:
+        key = writing.destination(adata, out or key, "out", ("var",), own=[key]).key
     layer = None
     if residuals_out is not None:
         if out is True:
@@ -138,7 +128,7 @@ def residual_variance(
     built = pending.build(response.cell_weights > 0)
 
     shared = LeastSquares(built, response.cell_weights)
-    fit = fit_linear(response, built, shared, n_threads)
+    fit = linear.fit_linear(response, built, shared, n_threads)
     df_resid = fit.n_observed - fit.rank
     rss = np.where(df_resid > 0, fit.rss, 0.0)
     variance = variance_of(rss, df_resid)
@@ -158,13 +148,13 @@ def residual_variance(
         "version": __version__,
     }
     if confidence is not None:
-        statistics["variance_low"], statistics["variance_high"] = confidence_interval(
+        statistics["variance_low"], statistics["variance_high"] = linear.confidence_interval(
             variance, df_resid, confidence
         )
         record["confidence"] = confidence
     if moderate:
         statistics["moderated_variance"], record["prior_df"], record["prior_variance"] = (
-            moderate_variances(variance, df_resid)
+            linear.moderate_variances(variance, df_resid)
         )
     if not fit.n_observed.any():
         raise ValueError(f"Every value in {response.values.place} is missing, or has no weight.")
@@ -179,7 +169,7 @@ def residual_variance(
         return table
     results = [writing.Result("linear", key, record, writing.columns(table))]
     if layer is not None:
-        values = linear_residuals(response, built, fit, layout, n_threads, lazy=bool(lazy))
+        values = linear.linear_residuals(response, built, fit, layout, n_threads, lazy=bool(lazy))
         results.append(writing.layer_result("linear residuals", layer, values))
     writing.write(adata, *results)
     return None

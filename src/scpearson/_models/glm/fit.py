@@ -120,13 +120,10 @@ def common_dispersion(total_score: Callable[[Array, Array], Array], upper: Array
 
 
 class _Result(NamedTuple):
-    """What the model keeps of one split. Genes are rows."""
+    """What the model keeps of one split."""
 
     solver: Solver
-    coefficients: Array
-    absent: Array
-    outcome: Array
-    phi: Array
+    solution: Solution  # at the φ in use
     phi_raw: Array
 
 
@@ -165,28 +162,25 @@ def _fit_splits(
             phi = np.array(map_threads(trend, list(splits), data.counts.n_threads))
     if phi is not raw:
         fitter.solve(KEEP_PHI, phi)
-    results = {}
-    for row, (index, split) in enumerate(splits.items()):
-        fit = split.solution
-        results[index] = _Result(
-            split.solver, fit.coefficients, fit.absent, fit.outcome, phi[row], raw[row]
-        )
-    return results
+    return {
+        index: _Result(split.solver, split.solution._replace(phi=phi[row]), raw[row])
+        for row, (index, split) in enumerate(splits.items())
+    }
 
 
 def _model(data: FitData, design: Design, results: dict[int, _Result], sloped: bool) -> Regression:
     n_splits, n_genes = data.shape
-    n_levels = max(result.absent.shape[1] for result in results.values())
+    n_levels = max(result.solution.absent.shape[1] for result in results.values())
     coefficients = np.zeros((n_splits, len(design.columns), n_genes))
     slope, absent = np.ones(data.shape), np.zeros((n_splits, n_levels, n_genes), bool)
     phi, raw, status = np.zeros(data.shape), np.zeros(data.shape), np.zeros(data.shape, np.int8)
     rows, columns = [], []
-    for index, result in results.items():
-        solver = result.solver
-        solved = np.nan_to_num(result.coefficients)
-        coefficients[index], slope[index] = solver.in_design_terms(solved)
+    for index, (solver, result, phi_raw) in results.items():
+        coefficients[index], slope[index] = solver.in_design_terms(
+            np.nan_to_num(result.coefficients)
+        )
         absent[index, : result.absent.shape[1]] = result.absent.T
-        phi[index], raw[index] = result.phi, result.phi_raw
+        phi[index], raw[index] = result.phi, phi_raw
         status[index] = _STATUS_OF_OUTCOME[result.outcome]
         cells, levels = solver.levels[solver.group].nonzero()
         rows.append(data.cells[index][cells])

@@ -13,7 +13,7 @@ from scipy import linalg, sparse
 from ..._blocks.parts import from_scipy
 from ..._kernels.compilation import Array
 from ..._kernels.glm import Points, Solution
-from ..._kernels.normal_equations import DesignRows
+from ..._kernels.least_squares import DesignRows
 from ..design import Design, LeastSquares
 from ..nodes import DepthNodes
 
