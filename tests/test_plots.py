@@ -257,3 +257,17 @@ def test_spectrum(adata):
     assert ax.get_title().endswith("2 of 4")
     adata.uns["own"] = adata.uns["pca"] | {"noise_edge": 1.0, "n_signal": 4}
     assert "n_comps" in spectrum(adata, key="obsm.own").get_title()
+
+
+def test_plots_draw_into_a_subfigure(adata):
+    bulk = adata[10:30].copy()  # so few that each sample is named
+    scp.pp.recipe(bulk, n_top_genes=20, n_comps=2)
+    figure = plt.figure(figsize=(20, 8), layout="constrained")
+    axes = figure.subfigures(2)[1].subfigures(1).subplots(1, 5)
+    scp.pl.residual_variance(bulk, n_labels=3, ax=axes[0])
+    scp.pl.residuals(bulk, "gene_9", ax=axes[1])
+    scp.pl.gene_fit(bulk, "gene_9", ax=axes[2])
+    scp.pl.dispersion(bulk, ax=axes[3])
+    scp.pl.spectrum(bulk, ax=axes[4])
+    figure.canvas.draw()
+    assert [len(ax.texts) for ax in axes] == [3, 20, 0, 0, 0]

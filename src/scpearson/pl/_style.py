@@ -98,6 +98,16 @@ def legend(ax: Axes, *, outside: bool = False) -> None:
     plt.setp([each for each in box.legend_handles if isinstance(each, PathCollection)], sizes=[25])
 
 
+class _InWholeFigure:
+    """Axes that name their outermost figure, since textalloc cannot work with a subfigure."""
+
+    def __init__(self, ax: Axes) -> None:
+        self.ax, self.get_figure = ax, lambda: ax.figure.canvas.figure
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.ax, name)
+
+
 def label_points(ax: Axes, x: Any, y: Any, names: Iterable[Any]) -> None:
     """Ring and name points, clear of the dots and of each other where there is room.
 
@@ -122,7 +132,7 @@ def label_points(ax: Axes, x: Any, y: Any, names: Iterable[Any]) -> None:
     obstacles = np.vstack([points, others[thinned]])
     allocate: Any = textalloc.allocate  # Its annotations refuse its own defaults.
     allocate(
-        ax,
+        _InWholeFigure(ax),
         *points.T,
         names,
         x_scatter=obstacles[:, 0],
