@@ -163,3 +163,49 @@ def test_signal_ends_at_the_rank():
     few = scp.datasets.simulate(20, 500, n_groups=3, rng=0)
     scp.pp.recipe(adata := AnnData(np.tile(few.X.toarray(), (10, 1))))
     assert adata.uns["pca"]["n_signal"] <= 19
+
+
+def noise(n_cells, n_genes, depth, spread=0.4, phi=0.0):
+    """Without a panel's few genes, most have next to no counts, as in real data."""
+    rng = np.random.default_rng(0)
+    shares = rng.lognormal(0, 2 if n_genes > 500 else 1.5, n_genes)
+    means = depth * rng.lognormal(0, spread, (n_cells, 1)) * shares / shares.sum()
+    return rng.poisson(means * rng.gamma(1 / phi, phi, means.shape) if phi else means)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param((100, 12_000, 2000), id="few cells"),
+        pytest.param((300, 12_000, 200), id="shallow"),
+        pytest.param((200, 8000, 1e5, 0.8), id="deep and uneven"),
+        pytest.param((100, 8000, 1e5, 0.8, 0.5), id="deep, uneven and overdispersed"),
+        pytest.param((3000, 20, 200, 0, 0.1), id="a small panel"),
+        pytest.param((100, 500, 2000, 0.8, 0.5), id="a large panel"),
+    ],
+)
+def test_noise_in_few_cells_or_genes_is_not_signal(case):
+    assert n_signal(adata := from_counts(noise(*case))) <= 2
+    assert adata.uns["pca"]["denoise"]["signal_share"][2:].max() <= 0.25
+
+
+def test_noise_is_not_signal_in_batches_or_reads():
+    counts = noise(200, 12_000, 2000)
+    adata = from_counts(counts)
+    adata.obs["batch"] = ["a", "b"] * 100
+    assert n_signal(adata, batch="batch") <= 2
+    reads = from_counts(np.random.default_rng(0).gamma(counts, 25).round())
+    assert n_signal(reads, amplification=50, theta=10) <= 2
+
+
+@pytest.mark.parametrize(("n_cells", "n_genes", "depth"), [(100, 8000, 4000), (2000, 40, 500)])
+def test_six_types_have_five_components_in_few_cells_or_genes(n_cells, n_genes, depth):
+    share = 0.5 if n_genes < 100 else 0.1
+    adata = simulate(n_cells, n_genes, n_groups=6, depth=depth, marker_fraction=share, rng=0)
+    assert abs(n_signal(adata) - 5) <= 2
+
+
+def test_stray_cells_do_not_hide_types():
+    counts, rng = simulate(300, 5000, n_groups=5, rng=0).X.toarray(), np.random.default_rng(0)
+    counts[:3] = rng.permuted(counts[:3], axis=1)
+    assert 4 <= n_signal(from_counts(counts)) <= 8

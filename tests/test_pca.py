@@ -214,7 +214,9 @@ def test_batches_keep_their_differences(flavor):
 def test_small_panels(name, flavor):
     adata = real(name)
     scp.pp.recipe(adata, flavor=flavor)
-    np.testing.assert_array_equal(adata.var["highly_variable"], adata.var["nb_status"] == "ok")
+    enough = adata.var["nb_total"] >= 10 * (flavor == "recommended")
+    expected = enough & (adata.var["nb_status"] == "ok")
+    np.testing.assert_array_equal(adata.var["highly_variable"], expected)
     assert adata.obsm["X_pca"].shape[1] == 50
 
 

@@ -2,7 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
+from anndata import AnnData
 from scipy import special
+from scipy.spatial.distance import cdist
 from support import ZERO_GENE, analytic_means, dense, real, refused, wrap
 
 import scpearson as scp
@@ -134,3 +136,51 @@ def test_batches_from_several_columns_and_masks_by_name(adata):
     assert np.flatnonzero(results[0]["highly_variable"]).tolist() == [2, 9]
     with refused(adata, "'gene_x' is not in", KeyError):
         select(adata, mask=["gene_x"])
+
+
+def selected(counts, **keywords):
+    scp.pp.recipe(adata := AnnData(counts.astype(np.float32)), **keywords)
+    return adata.var["highly_variable"].to_numpy()
+
+
+@pytest.mark.parametrize("amplification", [1, 20])
+def test_only_the_default_flavor_skips_genes_with_few_molecules(amplification):
+    molecules = np.random.default_rng(0).poisson(np.geomspace(0.02, 2, 400), (100, 400))
+    counts, totals = amplification * molecules, molecules.sum(axis=0)
+    np.testing.assert_array_equal(selected(counts, amplification=amplification), totals >= 10)
+    assert selected(counts, flavor="scanpy", amplification=amplification)[totals > 0].all()
+
+
+@pytest.mark.filterwarnings("ignore:.*(empty|no counts)")
+@pytest.mark.parametrize("n_abundant", [0, 1])
+def test_a_tiny_data_set_keeps_its_genes(n_abundant):
+    counts = np.random.default_rng(0).poisson(0.3, (10, 30))
+    counts[:, :n_abundant] += 5
+    assert (counts.sum(axis=0) >= 10).sum() == n_abundant
+    np.testing.assert_array_equal(selected(counts), counts.any(axis=0))
+
+
+@pytest.mark.parametrize("n_cells", [300, 3000])
+def test_markers_of_five_cells_are_selected(n_cells):
+    counts = np.random.default_rng(0).poisson(np.geomspace(0.002, 1, 3000), (n_cells, 3000))
+    counts[:, :10] = 0
+    counts[:5, :10] = 3
+    assert selected(counts, n_top_genes=300)[:10].all()
+
+
+@pytest.mark.parametrize("batch", [None, "batch"])
+def test_binarised_counts_get_a_useful_selection(batch):
+    adata = scp.datasets.simulate(400, 10_000, n_groups=4, marker_fraction=0.1, rng=0)
+    adata.X.data[:], adata.obs["batch"] = 1, ["a", "b"] * 200
+    scp.pp.recipe(adata, n_top_genes=1000, batch=batch)
+    points, groups = adata.obsm["X_pca"], adata.obs["group"].cat.codes.to_numpy()
+    nearest = cdist(points, points).argsort(axis=1)[:, 1:16]
+    assert (groups[nearest] == groups[:, None]).mean() > 0.9
+
+
+def test_shallow_counts_are_still_ranked_by_their_residuals():
+    counts = np.random.default_rng(0).poisson(np.geomspace(0.02, 0.1, 2000), (1000, 2000))
+    counts[:, :10] = 0
+    counts[:10, :10] = 3
+    assert (counts == 1).sum() > 0.95 * (counts > 0).sum()
+    assert selected(counts, n_top_genes=100)[:10].all()

@@ -7,7 +7,7 @@ of non-empty cells less the rank of what was regressed out, the mean included.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
+from scipy.optimize import brentq, minimize_scalar
 
 from .._kernels.compilation import Array
 from .pca import Components
@@ -16,44 +16,64 @@ from .pca import Components
 _EDGE_MARGIN = 1.05
 # A component at or below the edge may still hold a rare type, and it keeps cells distinct.
 _MIN_SIGNAL_SHARE = 0.02
+# Shares assume equally noisy genes and cells, so they overrate what the edge shows to be noise.
+_MAX_SHARE_BELOW_EDGE = 0.25
 # A cell's scale is estimated as if this many more components had shown the usual scale.
 _PRIOR_COMPONENTS = 4.0
 _LEAST_DEPTH = 0.05  # Shallower cells are not scaled up further: a few counts would make outliers.
 _ROWS_AT_ONCE = 4096
 
 
-def _marchenko_pastur_edge(gene_variances: Array, df_resid: int) -> float:
-    """The largest eigenvalue of independent genes with variances ψ, in the limit.
+def _marchenko_pastur_edge(gene_variances: Array, cell_variances: Array, df_resid: int) -> float:
+    """The largest eigenvalue of independent entries with variances ψ[gene] t[cell], in the limit.
 
-    It is the minimum over x > max ψ of x (1 + Σ ψ / (x − ψ) / df). With equal variances that is
-    ψ (1 + √(p / df))².
+    With t scaled to a mean of 1, it is the minimum over x > max ψ of x y m, where y > max t and
+    m = Σ ψ / (x − ψ) / df = mean(t / (y − t)). With equal variances that is ψ (1 + √(p / df))².
     """
     largest = gene_variances.max()
     if largest <= 0:
         return 0.0
-    psi = gene_variances / largest
-    bracket = 1 + 0.5 / np.sqrt(df_resid), 1 + 2 * np.sqrt(len(psi) / df_resid)
-    x = brentq(lambda x: df_resid - np.square(psi / (x - psi)).sum(), *bracket)
-    return float(largest * x * (1 + (psi / (x - psi)).sum() / df_resid))
+    psi, t = gene_variances / largest, cell_variances / cell_variances.max()
+
+    def bound(log_gap: float) -> float:
+        m = (psi / ((x := 1 + np.exp(log_gap)) - psi)).sum() / df_resid
+        return x * m * brentq(lambda y: (t / (y - t)).mean() - m, 1 + 0.5 / m / len(t), 1 + 2 / m)
+
+    return float(largest / t.mean() * minimize_scalar(bound, bounds=(-10, 7)).fun)
 
 
-def noise_edge(variance: Array, loadings: Array, gene_variances: Array, df_resid: int) -> float:
+def _trend_with_depth(squares: Array, depths: Array) -> Array:
+    """Only depth may make a cell noisier. A stray cell is signal, and must not hide the rest."""
+    powers = np.vander(np.log(depths / depths.mean()), 3)
+    log_squares = np.log(np.maximum(squares, 1e-6 * squares.max() + 1e-30))
+    return np.exp(powers @ np.linalg.lstsq(powers, log_squares, rcond=1e-8)[0])
+
+
+def noise_edge(found: Components, size_factors: Array, depth_shares: Array) -> float:
     """The variance above which a component is signal, that is, shared between genes.
 
     Selected and overdispersed genes are noisier than the rest, so the edge is that of independent
     genes with the variances observed. Components above it are taken out of those variances, which
-    lowers the edge, until no more rise above it. `loadings` are genes by components, and
-    `gene_variances` is the diagonal of the matrix whose eigenvalues are `variance`.
+    lowers the edge, until no more rise above it. `depth_shares` are the genes' shares of the
+    total that serves as depth, if one does.
     """
+    variance, loadings, df_resid = found.variance, found.loadings, found.df
+    cells, by_cell = size_factors > 0, np.ones(1)
     squares = np.square(loadings, dtype=np.float64)
     edge, n_signal = np.inf, 0
-    rounding = 1e-6 * variance[0]  # Beyond the rank of the residuals, that is all there is.
+    rounding = 1e-6 * max(variance[0], 1)  # Beyond the rank of the residuals, that is all there is.
     while True:
-        remaining = gene_variances - squares[:, :n_signal] @ variance[:n_signal]
+        remaining = found.gene_variances - squares[:, :n_signal] @ variance[:n_signal]
         # A component also takes away noise, from each gene in proportion to its leverage.
-        leverage = squares[:, :n_signal].sum(axis=1)
-        noise = np.maximum(remaining, 0) / np.maximum(1 - leverage, 1e-3)
-        limit = _marchenko_pastur_edge(noise, max(df_resid - n_signal, 1))
+        # So does depth, where it is the total of the genes.
+        kept = (1 - squares[:, :n_signal].sum(axis=1)) * (1 - depth_shares)
+        noise = np.maximum(remaining, 0) / np.maximum(kept, 1e-3)
+        if found.cell_squares is not None:
+            taken = np.square(found.scores[cells, :n_signal], dtype=np.float64)
+            kept = np.maximum(1 - (taken / taken.sum(axis=0)).sum(axis=1), 1e-3)
+            left = (found.cell_squares[cells] - taken.sum(axis=1)) / kept
+            by_cell = _trend_with_depth(left, size_factors[cells])
+        limit = _marchenko_pastur_edge(noise, by_cell, max(df_resid - n_signal, 1))
         edge = min(edge, max(_EDGE_MARGIN * limit, rounding))
         n_above = min(int((variance > edge).sum()), df_resid - 1, len(loadings) - 1)
         if n_above <= n_signal:
@@ -112,8 +132,10 @@ class Denoiser(NamedTuple):
     depth_exponent: float
 
     @classmethod
-    def estimate(cls, pca: Components, size_factors: Array, depth_exponent: float) -> "Denoiser":
-        """From a PCA, and the size factors of its cells."""
+    def estimate(
+        cls, pca: Components, size_factors: Array, depth_exponent: float, edge: float
+    ) -> "Denoiser":
+        """From a PCA, the size factors of its cells, and its noise `edge`."""
         total, df_resid, n_genes = pca.gene_variances.sum(), max(pca.df, 1), len(pca.loadings)
         # After a regression the mean is 0 at every value of the covariates, and must stay so.
         mean = pca.coefficients[0] @ pca.loadings * (len(pca.coefficients) == 1)
@@ -121,6 +143,7 @@ class Denoiser(NamedTuple):
         variance = np.maximum(pca.variance, max(1e-12 * total, 1e-30), dtype=np.float64)
         noise_variance = max(_noise_variance(variance, total, df_resid, n_genes), 0)
         share = _signal_share(variance, noise_variance, n_genes / df_resid)
+        share = np.minimum(share, np.where(variance > edge, 1, _MAX_SHARE_BELOW_EDGE))
         mean_size_factor = float(size_factors[size_factors > 0].mean(dtype=np.float64))
         return cls(mean, variance, share, mean_size_factor, depth_exponent)
 

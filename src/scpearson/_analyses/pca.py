@@ -10,12 +10,14 @@ from scipy import linalg
 from scipy.linalg import blas
 
 from .._blocks.counts import Counts
+from .._blocks.parts import Block
+from .._blocks.passes import storing
 from .._blocks.resources import require_memory
 from .._kernels.compilation import Array
 from .._models.design import Design, LeastSquares
 from .._models.model import Model
 from .covariance import COMMON_DENSITY, ResidualMatrix
-from .residuals import residual_moments
+from .residuals import pearson_block, residual_moments
 
 _TOLERANCE = 1e-6  # on each residual, relative to its eigenvalue
 _SPARE_VECTORS = 14
@@ -110,6 +112,7 @@ class Components(NamedTuple):
     gene_variances: Array  # of the residuals, after the regression
     coefficients: Array  # design columns × genes: what was taken off the residuals
     df: int  # the cells, less the rank of the design
+    cell_squares: Array | None  # each cell's sum of squares, unless cells outnumber genes
 
 
 def _from_genes(
@@ -132,6 +135,11 @@ def _iteratively(
         lambda x: multiply(x).product - explained.T @ (explained @ x), model.n_genes, count
     )
     return values, vectors, squares - (explained**2).sum(axis=0), cross
+
+
+def _cell_squares(model: Model, design: Design, coefficients: Array, block: Block) -> Array:
+    left = pearson_block(model, np.float64, block) - design.matrix[block.rows] @ coefficients
+    return np.einsum("cg,cg->c", left, left)
 
 
 def principal_components(counts: Counts, model: Model, design: Design, wanted: int) -> Components:
@@ -160,4 +168,8 @@ def principal_components(counts: Counts, model: Model, design: Design, wanted: i
     residuals = ResidualMatrix.of(model, design, precise=values[-1] < 1e-4 * values[0])
     scores = residuals.scores(counts.without_checks(), coefficients, loadings)
     variance, by_gene = values / (n_cells - 1), np.maximum(squares[positions], 0) / (n_cells - 1)
-    return Components(scores, loadings, variance, by_gene, coefficients, df)
+    by_cell = None
+    if n_cells <= n_genes:  # Among more cells, no few of them are noisy enough to make a component.
+        make = partial(_cell_squares, model, design, coefficients)
+        by_cell = counts.without_checks().run(storing("Computing the PCA", make, n_genes))["matrix"]
+    return Components(scores, loadings, variance, by_gene, coefficients, df, by_cell)

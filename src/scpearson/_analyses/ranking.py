@@ -1,6 +1,6 @@
 """Genes ranked by the variance of their residuals or by their deviance, alone or over batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ _LEAST_CELLS_TO_RANK = 100
 # Under a tight clip a few cells cannot lift a gene, so the markers of rare types get their place
 # from the ranking under the wide clip. Each of its ranks counts as this many.
 _WIDE_CLIP_PENALTY = 3
+_LEAST_ELIGIBLE = 50  # So many genes have counts enough in any case, so that tiny data have a PCA.
 
 
 def too_small_to_rank(n_cells: Array) -> Array:
@@ -56,6 +57,7 @@ class Ranking:
     allowed: Array  # a mask
     n_top: int
     least_variance: float = 0.0
+    least_total: float = 0.0
 
     def best(self, eligible: Array, keys: list[Array]) -> Array:
         """The top eligible genes, by descending `keys` and then by name."""
@@ -108,6 +110,11 @@ def rank_genes(
 
     wide, tight = variance(moments.residuals), variance(moments.tighter_residuals)
     informative, mean_variance = by_batch(model.status < Status.few_cells) > 0, wide.mean(axis=0)
+    least = np.sort(totals[ranking.allowed])[-_LEAST_ELIGIBLE:].min(initial=ranking.least_total)
+    ranking = replace(ranking, allowed=ranking.allowed & (totals >= least))
+    if np.array_equal(totals[ranking.allowed], squares[ranking.allowed]):
+        # Zeros and ones cannot be overdispersed: all that tells genes apart is p (1 − p).
+        wide = tight = variance(moments.counts)
     if deviance is None:
         batches = informative, wide, tight, by_batch(moments.counts[0])
         ranks = np.sort(list(map(ranking.under_two_clips, *batches)), axis=0)

@@ -92,17 +92,17 @@ def _with_depth_of_own_genes(fitted: LoadedModel) -> tuple[LoadedModel, Array]:
     return LoadedModel(counts.without_checks(), model, settings), scale
 
 
-def _signal(found: Components) -> dict[str, Any]:
-    edge = noise_edge(found.variance, found.loadings, found.gene_variances, found.df)
+def _signal(found: Components, size_factors: Array, depth_shares: Array) -> dict[str, Any]:
+    edge = noise_edge(found, size_factors, depth_shares)
     n_signal, n_comps = int((found.variance > edge).sum()), len(found.variance)
     may_go_on = n_signal == n_comps < min(found.df, len(found.loadings))
     return {"noise_edge": edge, "n_signal": n_signal, "signal_may_go_on": may_go_on}
 
 
-def _denoiser(found: Components, model: Model, mean_counts: Array) -> Denoiser:
+def _denoiser(found: Components, model: Model, mean_counts: Array, edge: float) -> Denoiser:
     phi = np.average(np.nan_to_num(model.phi), axis=0, weights=model.cells_per_split)
     exponent = depth_exponent(mean_counts / model.amplification, phi)
-    return Denoiser.estimate(found, model.size_factors, exponent)
+    return Denoiser.estimate(found, model.size_factors, exponent, edge)
 
 
 def embed(
@@ -123,16 +123,12 @@ def embed(
         record["depth_scale"] = collapsed(scale)
     model = fitted.model.clipped_at(clip)
     found = principal_components(fitted.counts, model, design, steps.n_comps)
-    record |= _signal(found)
+    depth = max(model.size_factors.sum() / model.n_cells, mean_counts[genes].sum())
+    record |= _signal(found, model.size_factors, has_totals * mean_counts[genes] / depth)
     scores = found.scores
     if rules.denoise if steps.denoise is None else steps.denoise:
-        denoiser = _denoiser(found, model, mean_counts[genes])
+        denoiser = _denoiser(found, model, mean_counts[genes], record["noise_edge"])
         scores, record["denoise"] = denoiser.apply(scores, model.size_factors), denoiser._asdict()
-        if record["signal_may_go_on"]:
-            warn(
-                f"All {len(found.variance)} components stand above the noise edge, so there may be "
-                "more signal. `scp.pl.spectrum` shows them, and a higher `n_comps` would keep it."
-            )
 
     loadings, center = np.zeros((n_genes, len(found.variance))), np.full(n_genes, np.nan)
     loadings[genes], center[genes] = found.loadings, found.coefficients[0]

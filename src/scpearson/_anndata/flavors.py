@@ -47,6 +47,9 @@ class Flavor:
     ranking_clip: Callable[[Array], Any] = lambda _: None  # from the cells in each batch
     tighter_clip: Callable[[int], float] = lambda _: np.inf  # for a second ranking
     pca_clip: Callable[[int], Any] = lambda _: None
+    # With fewer in all, a gene's residuals are a few spikes, and cells that share some by chance
+    # pass for a type.
+    least_molecules: int = 0
     embeds_by_batch: bool = False
     depth_from_selected: bool = False
     denoise: bool = False
@@ -54,7 +57,11 @@ class Flavor:
 
 FLAVORS = {
     "recommended": Flavor(
-        ranking_clip=_wide_clip, tighter_clip=_tight_clip, pca_clip=_tight_clip, denoise=True
+        ranking_clip=_wide_clip,
+        tighter_clip=_tight_clip,
+        pca_clip=_tight_clip,
+        least_molecules=10,
+        denoise=True,
     ),
     "scanpy": Flavor(
         n_top_genes=1000,

@@ -89,10 +89,13 @@ def select(
     counts, model, settings = fitted
     model = model.clipped_at(steps.clip or rules.ranking_clip(np.maximum(model.cells_per_split, 1)))
     n_top = steps.n_top_genes or rules.n_top_genes
+    least_total = rules.least_molecules * model.amplification
     table = rank_genes(
         counts,
         model,
-        Ranking(adata.var_names, _candidates(adata, steps.mask), n_top, least_variance),
+        Ranking(
+            adata.var_names, _candidates(adata, steps.mask), n_top, least_variance, least_total
+        ),
         n_cells=n_cells,
         by_split=batch is not None,
         tighter=np.inf if steps.clip else rules.tighter_clip(model.n_cells),
