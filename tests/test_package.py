@@ -126,3 +126,20 @@ print(*adata.uns["pca"]["variance"])
     compiled, interpreted = (list(map(float, each.stdout.split())) for each in results)
     assert len(interpreted) == 2, results[1].stderr
     assert interpreted == pytest.approx(compiled, rel=1e-4)
+
+
+def test_an_upgrade_of_one_file_replaces_the_kernels_that_call_it(tmp_path):
+    copy = shutil.copytree(SOURCE, tmp_path / "scpearson", ignore=lambda *_: ["__pycache__"])
+    code = """
+import numpy as np
+from scpearson._kernels.residuals import to_means
+to_means(eta := np.zeros(1))
+print(eta[0], len(to_means.stats.cache_hits))
+"""
+    environment = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    printed = [python("-c", code, **environment).stdout.split() for _ in range(2)]
+    assert printed == [["1.0", "0"], ["1.0", "1"]]
+    source = copy / "_kernels" / "elementary.py"
+    text = source.read_text("utf-8").replace("return high if value > high else value", "return 1.0")
+    source.write_text(text, "utf-8")
+    assert float(python("-c", code, **environment).stdout.split()[0]) == pytest.approx(2.718281828)

@@ -7,6 +7,8 @@ threads and breaks after a fork. Full ``fastmath`` would delete the tests for Na
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numba
@@ -16,10 +18,18 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
+_SOURCE = sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
 class _Cache(FunctionCache):
-    """numba's own raises, in every later run, if a file is corrupt or cannot be written."""
+    """numba's own raises, in every later run, if a file is corrupt or cannot be written.
+
+    It also looks only at a kernel's own file, though the code holds all the kernels that it calls.
+    """
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self._cache_file._source_stamp = _SOURCE.hexdigest(), numba.config.BOUNDSCHECK
 
     def load_overload(self, *arguments: Any) -> Any:
         try:
