@@ -11,7 +11,7 @@ import anndata
 from anndata import AnnData
 
 from . import datasets, io, pl, pp
-from ._anndata.entries import gene_labels
+from ._anndata.entries import expression_features, gene_labels
 from ._models import METHODS
 
 _FORMATS = (
@@ -62,7 +62,7 @@ def _report_residuals(adata: AnnData, options: argparse.Namespace) -> None:
         adata, method=options.method, use=options.use, allow_fractional=options.allow_fractional
     )
     pp.pearson_residuals(adata, out=False if options.output else "var.pearson_residuals")
-    median = adata.var["pearson_residuals_variance"].median()
+    median = adata.var["pearson_residuals_variance"][expression_features(adata)].median()
     print(f"Median residual variance: {median:.2f} ({options.method} model; noise alone gives 1)")
     if options.output:
         write = io.write if options.output.suffix in (".h5ad", ".zarr") else AnnData.write_h5ad

@@ -185,11 +185,13 @@ def confidence_interval(variance: Array, df_resid: Array, level: float) -> tuple
     return low, high
 
 
-def moderate_variances(variance: Array, df_resid: Array) -> tuple[Array, float, float]:
+def moderate_variances(
+    variance: Array, df_resid: Array, is_gene: Array
+) -> tuple[Array, float, float]:
     """limma's empirical Bayes: the posterior variances, the prior's df and the prior's variance."""
     from scipy.optimize import brentq
 
-    informs = variance > 0  # neither NaN nor a constant gene
+    informs = is_gene & (variance > 0)  # neither NaN nor a constant gene
     if informs.sum() < 2:
         return variance.copy(), 0.0, float(variance[informs].sum()) or np.nan
     floored = np.maximum(variance[informs], 1e-5 * np.median(variance[informs]))

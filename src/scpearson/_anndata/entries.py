@@ -16,15 +16,27 @@ from .arguments import aligned, positions_in, vector
 from .places import Place, annotations, is_place, keys, locate, parse, read, suggest
 
 GENE_EXPRESSION = "Gene Expression"  # as Cell Ranger marks genes beside antibodies and guides
+_UNSTATED = "", "nan", "NaN", "NA", "<NA>", "None"  # what becomes of a missing value as text
 
 
 def expression_features(holder: Any) -> Array:
-    """Marks the genes of an AnnData or its raw, where `var["feature_types"]` has others too."""
+    """Marks the genes of an AnnData or its raw: all but those of a stated other `feature_types`.
+
+    An outer `concat` leaves types missing. If all stated types are others, as peaks are, and
+    those are the most, then they are what there is to analyse.
+    """
     if "feature_types" in keys(holder, "var"):
-        is_gene = annotations(holder, "var")["feature_types"].isin([GENE_EXPRESSION])
-        if is_gene.any():
-            return is_gene.to_numpy(bool)
+        types = annotations(holder, "var")["feature_types"]
+        is_gene, is_unstated = types.isin([GENE_EXPRESSION]), types.isna() | types.isin(_UNSTATED)
+        if is_gene.any() or is_unstated.mean() > 0.5:
+            return (is_gene | is_unstated).to_numpy(bool)
     return np.ones(holder.shape[1], bool)
+
+
+def among_genes(adata: AnnData, positions: Array) -> Array:
+    """Without antibodies and guides, unless there is no gene among these features."""
+    genes = positions[expression_features(adata)[positions]]
+    return genes if len(genes) else positions
 
 
 def gene_labels(adata: AnnData, gene_symbols: Any) -> pd.Index:

@@ -9,7 +9,7 @@ from anndata import AnnData
 from .._analyses.ranking import Ranking, null_deviance, rank_genes, too_small_to_rank
 from .._kernels.compilation import Array
 from .._models.model import Status
-from .entries import expression_features
+from .entries import among_genes
 from .fitting import fit_by_batch
 from .flavors import Steps
 from .places import Place, annotations, keys, read_record
@@ -35,13 +35,6 @@ class Selection(NamedTuple):
             table = table.add_prefix(f"{key}_")
             table.columns = [name.replace(f"{key}_highly_variable", key) for name in table]
         return Result("selection", key, self.record, stale | columns(table))
-
-
-def _candidates(adata: AnnData, mask: Array | None) -> Array:
-    """Other features compete with genes only if the mask leaves no gene."""
-    allowed = np.isin(np.arange(adata.n_vars), mask) if mask is not None else True
-    genes = allowed & expression_features(adata)
-    return genes if genes.any() else np.asarray(allowed)
 
 
 def _deviance(fitted: LoadedModel, steps: Steps) -> Array:
@@ -89,13 +82,13 @@ def select(
     counts, model, settings = fitted
     model = model.clipped_at(steps.clip or rules.ranking_clip(np.maximum(model.cells_per_split, 1)))
     n_top = steps.n_top_genes or rules.n_top_genes
+    genes = np.arange(adata.n_vars)
+    allowed = np.isin(genes, among_genes(adata, genes if steps.mask is None else steps.mask))
     least_total = rules.least_molecules * model.amplification
     table = rank_genes(
         counts,
         model,
-        Ranking(
-            adata.var_names, _candidates(adata, steps.mask), n_top, least_variance, least_total
-        ),
+        Ranking(adata.var_names, allowed, n_top, least_variance, least_total),
         n_cells=n_cells,
         by_split=batch is not None,
         tighter=np.inf if steps.clip else rules.tighter_clip(model.n_cells),
@@ -130,7 +123,7 @@ def _is_of_other_cells(adata: AnnData, fitted: LoadedModel) -> bool:
 def default_mask(adata: AnnData, fitted: LoadedModel) -> Any:
     """The genes of a PCA whose `mask` was not given."""
     if "highly_variable" not in keys(adata, "var"):
-        return expression_features(adata)
+        return None
     if _is_of_other_cells(adata, fitted):
         raise ValueError(
             "`var['highly_variable']` was selected on other cells than these, as before taking a "

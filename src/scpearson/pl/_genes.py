@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from .._analyses.residuals import Layout, pearson_residuals
 from .._anndata import arguments
 from .._anndata.embedding import DEFAULT_KEYS
-from .._anndata.entries import gene_labels
+from .._anndata.entries import expression_features, gene_labels
 from .._anndata.guards import public
 from .._anndata.places import annotations, parse, read_record, suggest
 from .._anndata.schema import load_fields, load_fit, load_regression, load_settings
@@ -120,7 +120,8 @@ def residual_variance(
         mean = var["nb_total"].to_numpy() / settings["n_obs"]
         selected, of = np.zeros(len(var), bool), "Σr² / df"
     ranking = var.reindex(columns=[f"{flag}_rank", f"{flag}_nbatches"]).to_numpy(float).T
-    order, shown = np.lexsort([-variance, ranking[0], -ranking[1]]), (mean > 0) & (variance > 0)
+    order = np.lexsort([-variance, ranking[0], -ranking[1]])
+    shown = (mean > 0) & (variance > 0) & (selected | expression_features(adata))
 
     model = style.describe_model(adata, settings) if settings else "No scpearson model is stored"
     source = ", ".join([f"var[{column!r}]" if key else "computed for this plot", *_remarks(record)])
@@ -206,7 +207,7 @@ def dispersion(
     mean = annotations(adata, "var")["nb_total"].to_numpy() / settings["n_obs"]
     if len(names) > 1:
         mean = _fitted_mean(load_regression(adata, settings), index)
-    shown = (fields["status"][index] < Status.few_cells) & (mean > 0)
+    shown = (fields["status"][index] < Status.few_cells) & (mean > 0) & expression_features(adata)
     used, label = fields["phi"][index, shown], "used by the model"
     if len(distinct := np.unique(used)) == 1:
         label += f": θ = {1 / distinct[0]:.4g}" if distinct[0] else ": Poisson"

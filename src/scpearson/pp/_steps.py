@@ -9,7 +9,7 @@ from anndata import AnnData
 from .._analyses.residuals import means_layer
 from .._anndata import arguments, places, writing
 from .._anndata.embedding import default_key, embed
-from .._anndata.entries import open_counts, read_mask
+from .._anndata.entries import among_genes, open_counts, read_mask
 from .._anndata.fitting import fit, read_fit_settings
 from .._anndata.flavors import DEFAULT, Steps
 from .._anndata.guards import public
@@ -306,9 +306,9 @@ def pca(
         mask = default_mask(adata, fitted)
     mask_name = places.parse(mask, "mask", ("var",)).key if places.is_place(mask) else ""
     mask_name = mask_name if mask_name in places.keys(adata, "var") else ""
-    embedding = embed(
-        fitted.cached(), read_mask(adata, mask), steps, mask_name, mean_counts(adata, fitted)
-    )
+    genes = read_mask(adata, mask)
+    genes = among_genes(adata, genes) if mask is None else genes
+    embedding = embed(fitted.cached(), genes, steps, mask_name, mean_counts(adata, fitted))
     if out is True:
         variances = embedding.record["variance"], embedding.record["variance_ratio"]
         return PCAResult(embedding.scores, embedding.loadings, *variances)

@@ -8,7 +8,7 @@ from anndata import AnnData
 from .._analyses import fit_check
 from .._analyses.quantile import Uniforms
 from .._anndata import arguments, writing
-from .._anndata.entries import read_mask
+from .._anndata.entries import among_genes, read_mask
 from .._anndata.fitting import fit_own_rates
 from .._anndata.guards import public
 from .._anndata.places import Place
@@ -60,6 +60,7 @@ def check_fit(
         Cells without a label are left out of that table.
     mask
         Gene names, or a boolean var column or array: the genes to check. Depth is unaffected.
+        Antibodies and guides are checked only if the mask holds no gene.
     use
         Where the counts are, if they have moved since the fit.
     reuse_model
@@ -79,7 +80,7 @@ def check_fit(
     """
     writing.require_writable(adata)
     writing.require_replaceable(adata, "check", [MEAN_SQUARE, RECORD])
-    (groups, source), wanted = read_by(adata, by), read_mask(adata, mask)
+    (groups, source), wanted = read_by(adata, by), among_genes(adata, read_mask(adata, mask))
     fitted = load_fit(adata, use, n_jobs, reuse_model=reuse_model)
     genes = fitted.covered(wanted, adata.var_names, strict=False)
     counts, model, settings = fitted.select(genes)

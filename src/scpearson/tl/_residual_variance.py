@@ -9,7 +9,7 @@ from .._analyses.linear import BAD_WEIGHT, Response
 from .._analyses.residuals import Layout
 from .._anndata import arguments, writing
 from .._anndata.designs import read_design
-from .._anndata.entries import Entries, read_entries, read_mask, read_matrix
+from .._anndata.entries import Entries, among_genes, read_entries, read_mask, read_matrix
 from .._anndata.guards import public
 from .._blocks.passes import choose_lazy
 from .._blocks.resources import count_threads, warn
@@ -153,8 +153,9 @@ def residual_variance(
         )
         record["confidence"] = confidence
     if moderate:
+        is_gene = np.isin(genes, among_genes(adata, genes))
         statistics["moderated_variance"], record["prior_df"], record["prior_variance"] = (
-            linear.moderate_variances(variance, df_resid)
+            linear.moderate_variances(variance, df_resid, is_gene)
         )
     if not fit.n_observed.any():
         raise ValueError(f"Every value in {response.values.place} is missing, or has no weight.")
