@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import anndata
 import numpy as np
 import pytest
 import scanpy as sc
@@ -107,3 +110,32 @@ def test_depth_is_scaled_up_for_a_few_lacking_genes(adata, reference):
     assert_residuals(
         project(query, reference), project(query, reference, size_factors=depths), 1e-5
     )
+
+
+def numbered(adata, column):
+    adata = adata.copy()
+    if column:
+        adata.var[column] = adata.var_names
+    adata.var_names = np.arange(adata.n_vars).astype(str)
+    return adata
+
+
+@pytest.mark.parametrize(
+    ("column", "genes", "match"),
+    [
+        ("symbol", np.s_[1:], r"query.var\['symbol'\]"),
+        ("symbol", np.s_[::-1], r"query.var\['symbol'\]"),
+        (None, np.s_[1:], "names of the genes"),
+    ],
+)
+def test_numbers_are_not_taken_for_names(adata, column, genes, match):
+    scp.pp.recipe(reference := numbered(adata, column and "name"), n_comps=3)
+    assert_residuals(project(numbered(adata, column), reference), reference.obsm["X_pca"], 1e-4)
+    with refused(query := numbered(adata[:, genes], column), match):
+        scp.tl.project(query, reference)
+
+
+def test_depths_of_format_1_include_antibodies():
+    reference = anndata.read_h5ad(Path(__file__).parent / "stored" / "format_1_recipe.h5ad")
+    reference.var["feature_types"] = ["Gene Expression"] * 30 + ["Antibody Capture"] * 10
+    assert_residuals(project(reference, reference), reference.obsm["X_pca"], 1e-4)

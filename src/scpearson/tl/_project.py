@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from .._anndata.embedding import DEFAULT_KEYS, default_key, load_pca, spellings
 from .._anndata.entries import column_names, open_counts
 from .._anndata.fitting import depth_features
 from .._anndata.guards import public, require_anndata
-from .._anndata.places import Place
+from .._anndata.places import Place, annotations
 from .._blocks.counts import Counts
 from .._blocks.resources import warn
 from .._kernels.compilation import Array
@@ -33,6 +34,29 @@ def _rate_per_gene(reference: AnnData, settings: dict[str, Any]) -> Regression:
         "`split_by`, a design or supplied means. Fit the reference again without those, and rerun "
         "its PCA."
     )
+
+
+def _refuse_numbered_genes(query: AnnData, reference: AnnData, n_fitted: int) -> None:
+    """Numbers in place of names match only if nothing shows that they count other genes."""
+    if not all(each.var_names.str.isdigit().all() for each in (query, reference)):
+        return
+    advice = "Both objects number their genes, and the numbers do not stand for the same genes."
+    ours, theirs = (
+        var.loc[:, (var.nunique() > len(var) / 2) & (var.dtypes.map(lambda each: each.kind) == "O")]
+        for var in (annotations(query, "var"), annotations(reference, "var"))
+    )
+    for left, right in product(ours, theirs):
+        names = pd.merge(ours[left], theirs[right], left_index=True, right_index=True).astype(str)
+        a, b = names.to_numpy().T
+        if (a != b).any() and pd.Index(a).isin(b).mean() > 0.5:
+            raise ValueError(
+                f"{advice} Use their names: `query.var_names = list(query.var[{left!r}])`, and "
+                f"`reference.var_names = list(reference.var[{right!r}])`."
+            )
+    numbers = np.sort(query.var_names.to_numpy(float))
+    is_counted = numbers[0] <= 1 and (np.diff(numbers) == 1).all()
+    if is_counted and query.n_vars != n_fitted and not query.var_names.equals(reference.var_names):
+        raise ValueError(f"{advice} Put the names of the genes into `var_names` of both.")
 
 
 def _match(query: AnnData, reference: AnnData, genes: Array) -> Array:
@@ -83,7 +107,7 @@ def _depth_genes(reference: AnnData, settings: dict[str, Any], others: pd.Index)
     return pd.concat([genes, pd.Series(dropped * share / share.sum(), unnamed)])
 
 
-def _depths(query: AnnData, counts: Counts, totals: pd.Series) -> tuple[Array, Array]:
+def _depths(query: AnnData, counts: Counts, totals: pd.Series, is_gene: Any) -> tuple[Array, Array]:
     """Over the genes that have the given `totals` in the reference, scaled up for those lacking."""
     names = column_names(query, counts)
     lacking = totals[~totals.index.isin(names)].sum() / totals.sum()
@@ -93,7 +117,7 @@ def _depths(query: AnnData, counts: Counts, totals: pd.Series) -> tuple[Array, A
             "depths, so its own depths cannot be found. Keep all the query's genes, or pass each "
             "cell's total over the genes that the reference was fitted on as `size_factors`."
         )
-    shared = np.flatnonzero(names.isin(totals.index) & depth_features(query, counts))
+    shared = np.flatnonzero(names.isin(totals.index) & is_gene)
     depths, column_totals = counts.depths(shared)
     return depths / (1 - lacking), column_totals
 
@@ -163,6 +187,7 @@ def project(
             f"The reference was fitted with its own size factors ({settings['size_factors']}). "
             "Pass the query's, on the same scale, as `size_factors`."
         )
+    _refuse_numbered_genes(query, reference, settings["n_columns"])
     positions = _match(query, reference, pca.genes)
     found, max_missing = positions >= 0, arguments.number(max_missing, "max_missing", 0, 1)
     missing = reference.var_names[pca.genes[~found]]
@@ -177,7 +202,8 @@ def project(
         size_factors = depths * pca.record["depth_scale"] / present
     elif size_factors is None:
         totals = _depth_genes(reference, settings, column_names(query, counts))
-        size_factors, column_totals = _depths(query, counts, totals)
+        is_gene = depth_features(query, counts) if "depth_genes" in settings else True  # format 1
+        size_factors, column_totals = _depths(query, counts, totals, is_gene)
     else:
         summary = counts.run()
         column_totals = summary["gene totals"][0]
