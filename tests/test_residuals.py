@@ -293,3 +293,24 @@ def test_means_of_only_the_fitted_genes(adata, as_frame):
             scp.pp.pearson_residuals(adata, mask=adata.var_names[mask][::-1], rank=1, **given)
     scp.pp.pearson_residuals(adata, mask=mask, rank=1, **given)
     assert_residuals(layer(adata)[:, mask], pearson(y[:, mask], mu, phi))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda mu: mu / mu.sum(axis=1, keepdims=True),
+        lambda mu: 1e4 * mu / mu.sum(axis=1, keepdims=True),
+        np.log1p,
+    ],
+)
+def test_means_on_another_scale_are_named(wrong):
+    adata = scp.datasets.simulate(200, 500, with_means=True, rng=0)
+    with pytest.warns(UserWarning, match="not on the scale of the counts"):
+        scp.pp.pearson_residuals(adata, mean=wrong(adata.layers["mean"]), phi=0.1, rank=0)
+
+
+@pytest.mark.parametrize("factors", [2, np.resize([0.05, *[1] * 9], 500)])
+def test_known_means_may_differ_from_the_counts(factors):
+    adata = scp.datasets.simulate(200, 500, with_means=True, rng=0)
+    mu = adata.layers["mean"] * factors
+    assert_residuals(layer(adata, mean=mu, phi=0.1, rank=0), pearson(dense(adata.X), mu, 0.1))

@@ -241,6 +241,21 @@ def refuse_unclear_order(adata: AnnData, mask: Any, **values: Any) -> None:
             )
 
 
+def _warn_of_scale(counts: Array, means: Array, n_cells: int) -> None:
+    """From each gene's totals. Normalising and logs both show in the genes of highest mean, and
+    in the sum of all. Chosen by their means, few of those genes have changed for a real reason."""
+    top = np.argsort(means)[-10:]
+    if n_cells * len(top) < 30 or not means[top].all():
+        return
+    ratio, overall = np.median(counts[top] / means[top]), counts.sum() / means.sum()
+    if (ratio > 3 and overall > 1.2) or (ratio < 1 / 3 and overall < 1 / 1.2):
+        warn(
+            f"The supplied means are not on the scale of the counts: the most abundant genes have "
+            f"{ratio:.3g} times the counts that they predict. Unless that is real, these are "
+            "normalised values or logs. Supply each cell's expected counts."
+        )
+
+
 def supply(
     adata: AnnData,
     counts: Counts,
@@ -279,6 +294,7 @@ def supply(
         gene_phi = arguments.gene_dispersions(adata, kind, dispersion, genes)
     counts = replace(counts, parameter_matrices=tuple(matrices))
     found = inspect_parameters(counts, genes, kind)
+    _warn_of_scale(found.count_totals[1][genes], found.mean_totals[genes], adata.n_obs)
     model = Supplied(
         size_factors=found.size_factors,
         split=np.zeros(adata.n_obs, np.int32),
