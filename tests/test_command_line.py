@@ -4,6 +4,7 @@ import gzip
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import anndata
 import h5py
@@ -37,13 +38,13 @@ def symbols(adata):
     return [*adata.var_names[:5], adata.var_names[4], *adata.var_names[6:]]
 
 
-def save_10x_h5(adata, path):
+def save_10x_h5(adata, path, kind="Gene Expression"):
     counts = adata.X.astype(np.int32)
     texts = {
         "barcodes": adata.obs_names,
         "features/id": adata.var_names,
         "features/name": symbols(adata),
-        "features/feature_type": ["Gene Expression"] * adata.n_vars,
+        "features/feature_type": [kind] * adata.n_vars,
         "features/genome": ["GRCh38"] * adata.n_vars,
     }
     with h5py.File(path, "w") as file:
@@ -55,22 +56,31 @@ def save_10x_h5(adata, path):
     return path
 
 
-def save_10x_folder(adata, path):
+def save_10x_folder(adata, path, kind="Gene Expression", suffix=".gz"):
     path.mkdir()
-    with gzip.open(path / "matrix.mtx.gz", "wb") as file:
+    opener = gzip.open if suffix else open
+    with opener(path / f"matrix.mtx{suffix}", "wb") as file:
         scipy.io.mmwrite(file, adata.X.T.astype(np.int32))
-    with gzip.open(path / "barcodes.tsv.gz", "wt") as file:
+    with opener(path / f"barcodes.tsv{suffix}", "wt") as file:
         file.writelines(f"{name}\n" for name in adata.obs_names)
-    with gzip.open(path / "features.tsv.gz", "wt") as file:
+    with opener(path / f"features.tsv{suffix}", "wt") as file:
         pairs = zip(adata.var_names, symbols(adata), strict=True)
-        file.writelines(f"{name}\t{symbol}\tGene Expression\n" for name, symbol in pairs)
+        file.writelines(f"{name}\t{symbol}\t{kind}\n" for name, symbol in pairs)
     return path
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 @pytest.mark.parametrize(
     ("name", "writer"),
-    [("in.h5ad", save), ("in.zarr", save), ("in.h5", save_10x_h5), ("filtered", save_10x_folder)],
+    [
+        ("in.h5ad", save),
+        ("in.zarr", save),
+        ("in.h5", save_10x_h5),
+        ("filtered", save_10x_folder),
+        ("starsolo", partial(save_10x_folder, suffix="")),
+        ("peaks.h5", partial(save_10x_h5, kind="Peaks")),
+        ("no type", partial(save_10x_folder, kind="NA")),
+    ],
 )
 def test_every_format_gives_the_top_genes(adata, tmp_path, run, name, writer):
     printed = run(writer(adata, tmp_path / name))

@@ -1,6 +1,7 @@
 """Slow input is read once, HDF5's odd layouts are read right, and changed files are refused."""
 
 import os
+import pickle
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -322,3 +323,34 @@ def test_pydata_chunks(adata, chunks):
     array = dask.array.from_array(expected, chunks).map_blocks(pydata.COO)
     np.testing.assert_array_equal(read_all(matrices.open_matrix(array, "X")), expected)
     np.testing.assert_array_equal(read_all(matrices.open_matrix(array, "X").cached()), expected)
+
+
+def test_a_file_is_reopened_with_its_locking(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["a"] = np.arange(5)
+    with h5py.File(tmp_path / "a.h5", locking=False) as file:  # HDF5 refuses other flags beside it.
+        copy = pickle.loads(pickle.dumps(files.FileArray(file["a"])))
+        assert copy[1:3].tolist() == [1, 2]
+
+
+def test_the_plain_driver_of_windows(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["a"] = np.arange(5)
+        monkeypatch.setattr(h5py.File, "driver", "windows")
+        array = files.FileArray(file["a"])
+    assert array[1:3].tolist() == [1, 2]
+
+
+def test_chunks_that_do_not_inflate_are_left_to_hdf5(tmp_path, monkeypatch):
+    """h5py cannot write unfiltered edge chunks, so here it is the inflating that fails."""
+
+    def fail(*_):
+        raise files.deflate.DeflateError
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("a", data=np.arange(7), chunks=(5,), compression="gzip")
+        monkeypatch.setattr(files.deflate, "zlib_decompress", fail)
+        assert files.FileArray(dataset)[3:7].tolist() == [3, 4, 5, 6]
+        dataset.id.write_direct_chunk((0,), b"not gzip")
+    with h5py.File(tmp_path / "a.h5") as file, pytest.raises(OSError, match="is damaged"):
+        files.FileArray(file["a"])[0:7]

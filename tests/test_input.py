@@ -282,3 +282,19 @@ def test_raw_with_repeated_gene_names(adata):
         scp.pp.fit_nb(adata[:, 1:].copy(), use="raw")
     adata.var_names_make_unique()
     assert_residuals(analytic(adata, use="raw"), expected(y))
+
+
+def test_errors_name_the_way_out_of_other_peoples_objects(adata):
+    with pytest.raises(TypeError, match=r"SpatialData.*\.tables"):
+        scp.pp.recipe(SimpleNamespace(tables={"table": adata}))
+    raw = adata.copy()
+    raw.var["_index"], raw.var_names = raw.var_names, np.arange(raw.n_vars).astype(str)
+    adata.raw = raw
+    with pytest.raises(ValueError, match="column '_index'"):
+        scp.pp.recipe(adata, use="raw")
+    scp.pp.fit_nb(adata)
+    with refused(adata, r"adata\.X = adata\.layers"):
+        scp.pp.pearson_residuals(adata, out="X")
+    adata.X.data[0] = np.nan
+    with pytest.raises(ValueError, match="fill_value=0"):
+        scp.pp.fit_nb(adata)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import scanpy as sc
 from scipy import sparse
-from support import assert_pca, assert_residuals, dense, example, layer, real, refused
+from support import assert_pca, assert_residuals, dense, example, layer, real, refused, wrap
 
 import scpearson as scp
 from scpearson._analyses import pca
@@ -258,3 +258,12 @@ def test_ctrl_c_does_not_wait_for_the_eigensolver(adata, monkeypatch):
     finally:
         released.set()
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize(
+    "counts", [np.eye(1200), np.tile(np.arange(1200) % 5, (1200, 1))], ids=["eye", "identical"]
+)
+def test_equal_eigenvalues(counts):
+    scp.pp.recipe(adata := wrap(counts.astype(np.float32)), amplification=1)
+    assert np.isfinite(adata.obsm["X_pca"]).all()
+    assert adata.uns["pca"]["n_signal"] == 0

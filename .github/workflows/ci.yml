@@ -20,5 +20,5 @@ jobs:
         with:
           python-version: |
             3.11
-            3.13
+            3.14
       - run: .ci/run

@@ -5,9 +5,12 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import anndata
+import pandas as pd
+import scipy.io
 from anndata import AnnData
 
 from . import datasets, io, pl, pp
@@ -15,20 +18,34 @@ from ._anndata.entries import expression_features, gene_labels
 from ._models import METHODS
 
 _FORMATS = (
-    "an .h5ad file, a .zarr store, a 10x .h5 file, or a 10x folder (with matrix.mtx.gz, "
-    "features.tsv.gz and barcodes.tsv.gz)"
+    "an .h5ad file, a .zarr store, a 10x .h5 file, or a 10x folder (with matrix.mtx, "
+    "features.tsv and barcodes.tsv, gzipped or not)"
 )
 
 
-def _read_10x(path: Path) -> AnnData:
+def _read_10x_h5(path: Path) -> AnnData:
     import scanpy
 
-    readers = getattr(scanpy, "io", scanpy)  # where scanpy 1.13 moved them
+    return getattr(scanpy, "io", scanpy).read_10x_h5(path, gex_only=False)  # `io` from 1.13 on
+
+
+def _read_10x_folder(path: Path) -> AnnData:
+    """Gzipped or not. Before 1.12, scanpy's reader takes only Cell Ranger's own choice."""
+    files = {file.name.removesuffix(".gz"): file for file in sorted(path.iterdir())}
+    read_table = partial(pd.read_table, header=None, dtype=str, keep_default_na=False)
+    features = read_table(files.get("genes.tsv") or files["features.tsv"])
+    var = features.rename(columns={0: "gene_ids", 2: "feature_types"}).filter(regex="_")
+    obs = pd.DataFrame(index=list(read_table(files["barcodes.tsv"])[0]))
+    counts = scipy.io.mmread(files["matrix.mtx"]).T.tocsr().astype("float32")
+    return AnnData(counts, obs=obs, var=var.set_axis(list(features[1])))
+
+
+def _read_10x(path: Path) -> AnnData:
     with warnings.catch_warnings():  # Gene symbols repeat in most 10x files.
         warnings.filterwarnings("ignore", "Variable names are not unique")
-        adata = readers.read_10x_mtx(path) if path.is_dir() else readers.read_10x_h5(path)
+        adata = _read_10x_folder(path) if path.is_dir() else _read_10x_h5(path)
     adata.var_names_make_unique()
-    return adata
+    return adata[:, expression_features(adata)].copy()
 
 
 def _read(path: Path) -> AnnData:

@@ -22,7 +22,7 @@ from .residuals import pearson_block, residual_moments
 _TOLERANCE = 1e-6  # on each residual, relative to its eigenvalue
 _SPARE_VECTORS = 14
 _BLOCKS_IN_BASIS = 8
-_MAX_PRODUCTS = 500
+_MAX_PRODUCTS, _MAX_RESTARTS = 500, 50
 MAX_GRAM_GENES = 4096
 # Eigenvalues, eigenvectors, each gene's sum of squares after the regression, and XᵀR.
 _Decomposition = tuple[Array, Array, Array, Array]
@@ -34,13 +34,16 @@ def _eigh(matrix: Array) -> tuple[Array, Array]:
 
 
 def _lanczos(matrix: Array, count: int) -> tuple[Array, Array]:
-    from scipy.sparse.linalg import LinearOperator, eigsh
+    from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
     # symv reads only half of the matrix, and that reading is all the cost.
     multiply = partial(linalg.get_blas_funcs("symv", (matrix,)), 1.0, matrix.T)
     operator = LinearOperator(matrix.shape, multiply, dtype=matrix.dtype)
-    start = np.random.default_rng(0).standard_normal(len(matrix)).astype(matrix.dtype)
-    return eigsh(operator, count, which="LA", v0=start, tol=1e-7)
+    start = np.random.default_rng(0).standard_normal(len(matrix))
+    try:
+        return eigsh(operator, count, which="LA", v0=start, tol=1e-7, maxiter=_MAX_RESTARTS)
+    except ArpackError:  # It cannot separate eigenvalues that are equal but for rounding.
+        return _eigh(matrix)
 
 
 def leading_of_matrix(matrix: Array, count: int) -> tuple[Array, Array]:

@@ -181,6 +181,11 @@ def _positions_in_raw(adata: AnnData) -> Array | None:
     if raw.equals(names) or (len(raw) == len(names) and make_index_unique(raw).equals(names)):
         return None
     way_out = "Work on `adata.raw.to_adata()` instead."
+    if "_index" in keys(adata.raw, "var"):  # as SeuratDisk writes it
+        way_out = (
+            "Its names are in the column '_index'. Work on `raw = adata.raw.to_adata()`, after "
+            "`raw.var_names = list(raw.var.pop('_index'))`."
+        )
     if len(unclear := names[names.isin(raw[raw.duplicated()]) | names.duplicated()]):
         raise ValueError(
             f"Genes are found in `adata.raw` by name, and {unclear[0]!r} is repeated. {way_out}"

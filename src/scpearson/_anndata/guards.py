@@ -37,6 +37,8 @@ _OUR_KEYWORDS = {
 def require_anndata(adata: Any) -> None:
     if hasattr(adata, "mod"):
         raise TypeError("This is a MuData. Pass one modality, such as `mdata['rna']`.")
+    if hasattr(adata, "tables"):
+        raise TypeError("This is a SpatialData. Pass its table, such as `sdata.tables['table']`.")
     if isinstance(adata, str | PathLike):
         raise TypeError(
             'Expected an AnnData, not a path. Open it with `anndata.read_h5ad(path, backed="r")`.'

@@ -89,6 +89,11 @@ def destination(
 ) -> Place:
     """Where to write. `own` are reserved names that the caller may use, and `inputs` its places."""
     require_writable(adata)
+    if isinstance(out, str) and out == "X":
+        raise ValueError(
+            f"`{argument}` cannot be X, since counts are never replaced. Leave it out, or give a "
+            "name. Afterwards you can assign a layer yourself: `adata.X = adata.layers[name]`."
+        )
     place = parse(out, argument, containers)
     if not place.key or "/" in place.key:
         raise ValueError(f"`{argument}` needs a name without '/', which files cannot store.")

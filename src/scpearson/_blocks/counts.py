@@ -45,6 +45,8 @@ class Reader:
         summary.sums("non-zeros and ones", (2,))[:] += len(counts.data) - zeros, ones
         if invalid:
             marked, advice = ~checks.in_range(counts.data), "or fix the value."
+            if np.isnan(counts.data).any():
+                advice += " An outer `concat` of dense files needs `fill_value=0`."
             fault = f"but counts must lie between 0 and {checks.LARGEST:g}"
         elif fractional and not self.allow_fractional:
             marked, fault = counts.data != np.floor(counts.data), "which is not a count"

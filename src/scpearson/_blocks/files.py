@@ -41,7 +41,9 @@ class FileArray:
     def __init__(self, dataset: h5py.Dataset) -> None:
         self.name, self.shape, self.dtype = dataset.name, dataset.shape, dataset.dtype
         self.file, self.process = dataset.file, os.getpid()
-        self.path = os.path.abspath(self.file.filename) if self.file.driver == "sec2" else None
+        is_plain = self.file.driver in ("sec2", "windows")
+        self.path = os.path.abspath(self.file.filename) if is_plain else None
+        self.locking = self.file.id.get_access_plist().get_file_locking()
         self.chunks, self.fill_value = dataset.chunks, dataset.fillvalue
         layout = dataset.id.get_create_plist()
         self.filters = [layout.get_filter(index)[0] for index in range(layout.get_nfilters())]
@@ -71,7 +73,8 @@ class FileArray:
         if self.path is None:
             raise OSError(f"The file that holds {self.name} is not open here. {REOPEN_ADVICE}")
         try:
-            file = h5py.h5f.open(os.fsencode(self.path), h5py.h5f.ACC_RDONLY)
+            (access := h5py.h5p.create(h5py.h5p.FILE_ACCESS)).set_file_locking(*self.locking)
+            file = h5py.h5f.open(os.fsencode(self.path), h5py.h5f.ACC_RDONLY, access)
             dataset = h5py.h5d.open(file, self.name.encode(), uncached)
         except (OSError, KeyError) as error:
             raise OSError(f"Cannot reopen {self.path}. {REOPEN_ADVICE}") from error
@@ -83,12 +86,7 @@ class FileArray:
         skipped, stored = dataset.read_direct_chunk(corner)
         applied = [each for index, each in enumerate(self.filters) if not skipped >> index & 1]
         if _GZIP in applied:
-            try:
-                stored = deflate.zlib_decompress(stored, prod(self.chunks) * self.dtype.itemsize)
-            except deflate.DeflateError:
-                raise OSError(
-                    f"{self.name} in {self.path} is damaged. Copy or download the file again."
-                ) from None
+            stored = deflate.zlib_decompress(stored, prod(self.chunks) * self.dtype.itemsize)
         values = np.frombuffer(stored, np.uint8)
         if _SHUFFLE in applied:  # All first bytes come first, then all second bytes, and so on.
             values = np.stack(list(values.reshape(self.dtype.itemsize, -1)), axis=1)
@@ -108,13 +106,18 @@ class FileArray:
         dataset, shape = self._open(), (rows.stop - rows.start, *self.shape[1:])
         values = np.empty(shape, self.dtype)
         if self.filters in ([_GZIP], [_SHUFFLE, _GZIP]) and not self.has_gaps:
-            self._read_compressed(dataset, rows.start, values)
-        else:
-            if self.has_gaps:  # HDF5 may leave the places of unwritten chunks untouched.
-                values.fill(self.fill_value)
-            stored = dataset.get_space()
-            stored.select_hyperslab((rows.start, 0)[: values.ndim], shape)
+            with suppress(deflate.DeflateError):  # A valid file may leave its edges unfiltered.
+                self._read_compressed(dataset, rows.start, values)
+                return values
+        if self.has_gaps:  # HDF5 may leave the places of unwritten chunks untouched.
+            values.fill(self.fill_value)
+        stored = dataset.get_space()
+        stored.select_hyperslab((rows.start, 0)[: values.ndim], shape)
+        try:
             dataset.read(h5py.h5s.create_simple(shape), stored, values)
+        except OSError as error:
+            advice = "Copy or download the file again."
+            raise OSError(f"{self.name} in {self.path} is damaged ({error}). {advice}") from None
         return values
 
 
