@@ -213,7 +213,7 @@ def test_missing_labels_and_covariates(adata):
         ({"size_factors": np.ones(3)}, "one value per cell"),
         ({"n_jobs": 0}, "n_jobs"),
         ({"means_out": "a/b"}, "without '/'"),
-        ({"means_out": "X"}, "must be in layers"),
+        ({"means_out": "X"}, "counts are never replaced"),
     ],
 )
 def test_bad_arguments(adata, keywords, match):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
+import scanpy as sc
 from support import example, save
 
 import scpearson as scp
@@ -27,6 +28,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
     exec(compile("\n".join(EXAMPLES[page]), page, "exec"), names)
     plt.close("all")
     assert {"nb", "lm"} & set(names["adata"].uns)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_page_on_scanpy_runs_under_its_2_0_preset(tmp_path, monkeypatch):
+    if not hasattr(getattr(getattr(sc, "Preset", None), "ScanpyV1", None), "pca"):
+        pytest.skip("this scanpy has no presets")
+    with sc.settings.override(preset=sc.Preset.ScanpyV2Preview):
+        test_examples_run("with-scanpy.md", tmp_path, monkeypatch)
 
 
 def test_every_function_is_listed():

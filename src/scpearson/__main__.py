@@ -36,7 +36,7 @@ def _read_10x_folder(path: Path) -> AnnData:
     features = read_table(files.get("genes.tsv") or files["features.tsv"])
     var = features.rename(columns={0: "gene_ids", 2: "feature_types"}).filter(regex="_")
     obs = pd.DataFrame(index=list(read_table(files["barcodes.tsv"])[0]))
-    counts = scipy.io.mmread(files["matrix.mtx"]).T.tocsr().astype("float32")
+    counts = scipy.io.mmread(files["matrix.mtx"], spmatrix=False).T.tocsr().astype("float32")
     return AnnData(counts, obs=obs, var=var.set_axis(list(features[1])))
 
 
