@@ -4,6 +4,7 @@ from itertools import combinations
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from support import dense, layer, means
@@ -271,3 +272,14 @@ def test_plots_draw_into_a_subfigure(adata):
     scp.pl.spectrum(bulk, ax=axes[4])
     figure.canvas.draw()
     assert [len(ax.texts) for ax in axes] == [3, 20, 0, 0, 0]
+
+
+@pytest.mark.parametrize("by", ["group", "age"])
+def test_spectrum_shows_what_a_column_explains(adata, by):
+    scp.pp.recipe(adata, n_comps=4)
+    ax, active = spectrum(adata, by=by), adata.obs["area"] > 0
+    scores, x = adata.obsm["X_pca"][active].astype(float), pd.get_dummies(adata.obs[[by]][active])
+    x = np.column_stack([np.ones(len(x)), x.to_numpy(float)])
+    errors = scores - x @ np.linalg.lstsq(x, scores)[0]
+    heights = [bar.get_height() for bar in ax.figure.axes[1].patches]
+    np.testing.assert_allclose(heights, 1 - errors.var(axis=0) / scores.var(axis=0), atol=1e-6)

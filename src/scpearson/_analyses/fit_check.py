@@ -214,7 +214,7 @@ class Leverage:
             typical_mean, typical_phi = np.median(mean[genes]), phi[genes].mean()
             for cells, design in self._splits:
                 mu, evenly = typical_mean * depth[cells], (model.rank or 0) / len(cells)
-                weights = mu**2 / variance(mu, typical_phi, model.amplification)
+                weights = mu**2 / variance(mu, typical_phi, model.amplification[model.split[cells]])
                 h = evenly if design is None else _hat_values(design, weights)
                 expected[cells] += self.expected_square(h, typical_phi) * len(genes) / len(order)
         return expected
@@ -327,7 +327,7 @@ def cell_table(cells: pd.DataFrame, labels: Array | pd.Categorical) -> pd.DataFr
 def check_fit(counts: Counts, model: Model, mean: Array, uniforms: Uniforms) -> FitCheck:
     """`mean` is each gene's mean count, which chooses the informative genes before the pass."""
     df, rank = model.df_resid(counts)
-    molecules, active = mean / model.amplification, model.size_factors > 0
+    molecules, active = mean * model.molecules_per_count, model.size_factors > 0
     checkable = _checkable(model, molecules, df, rank)
     least = min(_LEAST_MEAN, np.sort(molecules[checkable])[-_MOST_ABUNDANT:][0])
     informative = checkable & (molecules >= least)
@@ -347,7 +347,8 @@ def check_fit(counts: Counts, model: Model, mean: Array, uniforms: Uniforms) -> 
     u = uniforms.select(sample.genes).of_rows(sample.cells)
     scale = np.broadcast_to(np.sqrt(expected[sample.cells, None]), u.shape)
     kept = (mu > 0) & (scale > 0)
-    normal = quantile_residuals(y, mu, phi, model.amplification, u)[kept] / scale[kept]
+    amplification = model.amplification[model.split[sample.cells], None]
+    normal = quantile_residuals(y, mu, phi, amplification, u)[kept] / scale[kept]
     edges = np.quantile(model.size_factors[active], np.arange(1, _DEPTH_BINS) / _DEPTH_BINS)
     by_depth = cell_table(cells, np.searchsorted(edges, model.size_factors))
     model_phi = round(float(chosen["phi"].median()), 9)  # so that Poisson's is exactly 0

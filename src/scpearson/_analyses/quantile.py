@@ -94,11 +94,11 @@ def _from_tails(y: Array, mu: Array, phi: Array, u: Array) -> Array:
     return values
 
 
-def quantile_residuals(y: Array, mu: Array, phi: Array, amplification: float, u: Array) -> Array:
+def quantile_residuals(y: Array, mu: Array, phi: Array, amplification: Any, u: Array) -> Array:
     """Of the molecules behind the counts, and 0 where μ is 0."""
     out, observed = np.zeros(y.shape), mu > 0
-    y, mu, phi, u = (each[observed].astype(np.float64) for each in (y, mu, phi, u))
     y, mu = np.maximum(np.rint(y / amplification), y >= 1), mu / amplification
+    y, mu, phi, u = (each[observed].astype(np.float64) for each in (y, mu, phi, u))
     below = randomised_cdf(y, mu, phi, u)
     values, rest = special.ndtri(below), np.flatnonzero(~(below < 1 - _UPPER_TAIL))
     values[rest] = _from_tails(y[rest], mu[rest], phi[rest], u[rest])
@@ -109,5 +109,6 @@ def quantile_residuals(y: Array, mu: Array, phi: Array, amplification: float, u:
 def quantile_block(uniforms: Uniforms, model: Model, dtype: Any, block: Block) -> Array:
     parameters = model.parameters(block)
     y, mu, phi = as_dense(block.parts[0]), means_of(parameters), parameters.phi[parameters.phi_row]
-    values = quantile_residuals(y, mu, phi, model.amplification, uniforms.of_rows(block.rows))
+    amplification = model.amplification[model.split[block.rows], None]
+    values = quantile_residuals(y, mu, phi, amplification, uniforms.of_rows(block.rows))
     return values.astype(dtype, copy=False)

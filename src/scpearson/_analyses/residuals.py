@@ -185,8 +185,9 @@ def deviance_block(model: Model, dtype: Any, block: Block) -> Array:
     y and μ are in molecules: reads over their amplification.
     """
     parameters = model.parameters(block)
-    mu, phi = means_of(parameters) / model.amplification, parameters.phi[parameters.phi_row]
-    y = np.where(mu > 0, as_dense(block.parts[0]), 0.0).astype(np.float64) / model.amplification
+    amplification = model.amplification[model.split[block.rows], None]
+    mu, phi = means_of(parameters) / amplification, parameters.phi[parameters.phi_row]
+    y = np.where(mu > 0, as_dense(block.parts[0]), 0.0).astype(np.float64) / amplification
     # With z = φ · step, the second term is (1 + φy) · step · ln(1 + z) / z, which is fine at φ = 0.
     step = (y - mu) / (1 + phi * mu)
     z = phi * step

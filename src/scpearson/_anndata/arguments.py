@@ -1,6 +1,6 @@
 """Arguments that may be a place, an array, a pandas object or a scalar."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from .._blocks.resources import require_memory
 from .._kernels.compilation import Array
 from .._kernels.counts import LARGEST
 from .._models.supplied import dispersion_range, phi_of
-from .places import in_memory, is_place, keys, parse, read
+from .places import in_memory, is_place, keys, parse, read, suggest
 
 _NOUNS = {"obs": "cell", "var": "gene"}
 
@@ -193,6 +193,15 @@ def read_labels(adata: AnnData, value: Any, argument: str) -> Labels:
     return labels
 
 
+def read_cells(adata: AnnData, value: Any, argument: str) -> Array:
+    series = vector(adata, value, argument, "obs")
+    if series.isna().any() or pd.api.types.infer_dtype(series.astype(object)) != "boolean":
+        raise TypeError(
+            f"{series.name} must be True for each cell to use, and False for the others."
+        )
+    return series.to_numpy(bool)
+
+
 def describe(value: Any, place: Any) -> str:
     """How an argument is recorded in `.uns`."""
     return str(place) if is_place(value) else "" if value is None else "array"
@@ -236,5 +245,32 @@ def gene_dispersions(adata: AnnData, kind: str, value: Any, genes: Array | None 
     return phi
 
 
-def read_amplification(value: Any) -> float:
-    return 1.0 if value is None else number(value, "amplification", 1, LARGEST)
+def read_amplification(adata: AnnData, value: Any, batch: Labels) -> Array:
+    """For each cell: from a number, an obs column or array, or a dict with one for each batch."""
+    if isinstance(value, Mapping):
+        by_name = {str(name): each for name, each in value.items()}
+        if not batch.names or set(batch.names) - set(by_name):
+            raise ValueError(
+                "A dict as `amplification` needs `batch` or `split_by`, and a number for each of "
+                f"their labels. {suggest('', batch.names)}"
+            )
+        value = np.array([by_name[name] for name in batch.names])[batch.codes]
+    if isinstance(value, Real):
+        value = number(value, "amplification", 1, LARGEST)
+    series = vector(adata, value, "amplification", "obs")
+    values, rule = numbers(series), f"An amplification must lie between 1 and {LARGEST:g}"
+    require_all((values >= 1) & (values <= LARGEST), adata.obs_names, series.name, "cell", rule)
+    return values
+
+
+def amplification_by_batch(values: Array, batch: Labels) -> Array:
+    by_batch = np.ones(batch.codes.max() + 1)
+    by_batch[batch.codes] = values
+    if (differs := by_batch[batch.codes] != values).any():
+        where = (
+            f"batch {batch.names[batch.codes[differs.argmax()]]!r}" if batch.names else "the data"
+        )
+        raise ValueError(
+            f"`amplification` differs within {where}. Give each protocol its own batch."
+        )
+    return by_batch

@@ -101,8 +101,8 @@ def _signal(found: Components, size_factors: Array, depth_shares: Array) -> dict
 
 def _denoiser(found: Components, model: Model, mean_counts: Array, edge: float) -> Denoiser:
     phi = np.average(np.nan_to_num(model.phi), axis=0, weights=model.cells_per_split)
-    exponent = depth_exponent(mean_counts / model.amplification, phi)
-    return Denoiser.estimate(found, model.size_factors, exponent, edge)
+    exponent = depth_exponent(mean_counts * model.molecules_per_count, phi)
+    return Denoiser.estimate(found, model.depths, exponent, edge)
 
 
 def embed(
@@ -124,11 +124,11 @@ def embed(
     model = fitted.model.clipped_at(clip)
     found = principal_components(fitted.counts, model, design, steps.n_comps)
     depth = max(model.size_factors.sum() / model.n_cells, mean_counts[genes].sum())
-    record |= _signal(found, model.size_factors, has_totals * mean_counts[genes] / depth)
+    record |= _signal(found, model.depths, has_totals * mean_counts[genes] / depth)
     scores = found.scores
     if rules.denoise if steps.denoise is None else steps.denoise:
         denoiser = _denoiser(found, model, mean_counts[genes], record["noise_edge"])
-        scores, record["denoise"] = denoiser.apply(scores, model.size_factors), denoiser._asdict()
+        scores, record["denoise"] = denoiser.apply(scores, model.depths), denoiser._asdict()
 
     loadings, center = np.zeros((n_genes, len(found.variance))), np.full(n_genes, np.nan)
     loadings[genes], center[genes] = found.loadings, found.coefficients[0]

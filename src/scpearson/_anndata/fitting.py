@@ -10,6 +10,7 @@ from anndata import AnnData
 from .._blocks.counts import Counts
 from .._blocks.resources import require_memory, warn
 from .._kernels.compilation import Array
+from .._kernels.counts import LARGEST
 from .._models import METHODS, FitData, default_clip
 from .._models.model import Model, Status
 from .._models.regression import Regression
@@ -21,6 +22,10 @@ from .entries import Entries, column_names, expression_features, listed_names, r
 from .places import Place, is_place
 from .schema import GENE_EXPRESSION_TOTAL, MEAN_TOTAL, LoadedModel, ModelRecord, mean_matrix
 from .writing import Changes
+
+_MOST_AMPLIFICATIONS = 200
+# In 30 real data sets, under 15% of the non-zeros were 1 for reads, and over 17% for molecules.
+_MOST_ONES_IN_READS = 0.15
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class FitSettings:
     options: dict[str, Any] = field(default_factory=dict)  # those of the method that were given
     clip: float | None = None
     floor: float | None = None
+    amplification: Array | None = None  # per cell
 
 
 def _read_options(adata: AnnData, method: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -55,18 +61,24 @@ def _read_options(adata: AnnData, method: str, given: dict[str, Any]) -> dict[st
         options["phi"] = arguments.gene_dispersions(adata, kind, value)
     if "design" in options:
         options["design"] = read_design(adata, options["design"])
-    if "amplification" in options:
-        options["amplification"] = arguments.read_amplification(options["amplification"])
+    if "fit_on" in options:
+        options["fit_on"] = arguments.read_cells(adata, options["fit_on"], "fit_on")
     return options
 
 
 def read_fit_settings(
-    adata: AnnData, method: str, split: Labels, size_factors: Any, **options: Any
+    adata: AnnData, method: str, split: Labels, batch: Labels, size_factors: Any, **given: Any
 ) -> FitSettings:
-    clip, floor = arguments.read_clip(options.pop("clip", None)), options.pop("floor", None)
+    """`batch` has the labels of a dict of amplifications."""
+    clip, floor = arguments.read_clip(given.pop("clip", None)), given.pop("floor", None)
     floor = None if floor is None else arguments.number(floor, "variance_floor", 0, np.inf, "[)")
-    sizes = arguments.read_size_factors(adata, size_factors)
-    return FitSettings(method, split, *sizes, _read_options(adata, method, options), clip, floor)
+    sizes, options = (
+        arguments.read_size_factors(adata, size_factors),
+        _read_options(adata, method, given),
+    )
+    if (amplification := options.pop("amplification", None)) is not None:
+        amplification = arguments.read_amplification(adata, amplification, batch)
+    return FitSettings(method, split, *sizes, options, clip, floor, amplification)
 
 
 def depth_features(adata: AnnData, counts: Counts) -> Array:
@@ -112,6 +124,19 @@ def fit_model(data: FitData, settings: FitSettings) -> Regression:
             f"The fit of {n_failed:,} gene(s) did not converge. They keep their last estimates, "
             "and have 'not_converged' in `var['nb_status']`."
         )
+    if (given := settings.amplification) is not None and settings.split.names:
+        model = replace(
+            model, amplification=arguments.amplification_by_batch(given, settings.split)
+        )
+    elif given is not None:  # Cells of each amplification become a split, and all share the rates.
+        distinct, split = np.unique(given, return_inverse=True)
+        if len(distinct) > _MOST_AMPLIFICATIONS:
+            raise ValueError("`amplification` has too many values. Give one for each protocol.")
+        if len(distinct) > 1:
+            model = model.with_factors(
+                np.ones((len(distinct), model.n_genes)), split.astype(np.int32)
+            )
+        model = replace(model, amplification=distinct)
     if settings.floor is not None:
         model = replace(model, floor=np.full(model.n_splits, settings.floor))
     return model.clipped_at(
@@ -141,6 +166,11 @@ def describe_fit(
         "depth_genes": column_names(adata, counts)[is_depth].to_numpy(str),
         "depth_totals": summary.column_totals[is_depth],
     }
+    if model.factors is not None:
+        record |= {
+            "split_by": "amplification",
+            "splits": list(map("{:g}".format, model.amplification)),
+        }
     entries = {
         Place("obs", "nb_total"): summary.cell_totals,
         Place("var", "nb_total"): summary.gene_totals.sum(axis=0),
@@ -149,8 +179,34 @@ def describe_fit(
     return ModelRecord(model, record | notes, entries)
 
 
-def fit(adata: AnnData, counts: Counts, settings: FitSettings) -> tuple[LoadedModel, ModelRecord]:
-    """The first step of every analysis."""
+def _warn_of_reads(data: FitData, batch: Labels) -> None:
+    """Amplified molecules leave many zeros, but few ones. Deep UMI counts have few of both."""
+    totals, is_active = data.summary, data.size_factors > 0
+    n_cells, non_zeros, ones = (
+        np.bincount(batch.codes, each) for each in (is_active, *totals.non_zeros_and_ones.T)
+    )
+    antibodies = np.minimum(totals.gene_totals[:, ~data.is_gene].sum(axis=0) / n_cells.sum(), 1)
+    share = ones / np.maximum(non_zeros - n_cells * antibodies.sum(), 1)
+    zeros = n_cells * np.count_nonzero(totals.column_totals) - non_zeros
+    if len(
+        found := np.flatnonzero(
+            (share < _MOST_ONES_IN_READS) & (zeros > 2 * ones + 1000) & (non_zeros > 0)
+        )
+    ):
+        where = f" in {', '.join(repr(batch.names[at]) for at in found[:5])}" if batch.names else ""
+        warn(
+            f"These look like read counts, not UMIs: only {share[found].max():.0%} of the non-zeros"
+            f"{where} are 1. Reads vary far more than the default model allows, so abundant genes "
+            "will seem variable. For Smart-seq2, pass amplification=50 and theta=10, or a dict "
+            "with an amplification for each batch. For bulk data, use `fit_nb(method='glm')`. If "
+            "they are UMIs, pass amplification=1."
+        )
+
+
+def fit(
+    adata: AnnData, counts: Counts, settings: FitSettings, batch: Labels
+) -> tuple[LoadedModel, ModelRecord]:
+    """The first step of every analysis. Each `batch` may have been counted in its own way."""
     counts = counts if METHODS[settings.method].is_one_pass else counts.cached()
     if settings.size_factors is None and not (is_depth := depth_features(adata, counts)).all():
         counts = counts.cached()
@@ -161,6 +217,11 @@ def fit(adata: AnnData, counts: Counts, settings: FitSettings) -> tuple[LoadedMo
     if (pending := settings.options.get("design")) is not None:
         notes["design"], design = pending.text, pending.build(data.size_factors > 0)
         settings = replace(settings, options=settings.options | {"design": design})
+    assumes_umis = (
+        "amplification" in METHODS[settings.method].options and settings.amplification is None
+    )
+    if assumes_umis and "phi" not in settings.options and not counts.reader.allow_fractional:
+        _warn_of_reads(data, batch)
     model = fit_model(data, settings)
     record = describe_fit(adata, data, model, settings, **notes)
     return LoadedModel(data.counts, model, record.record), record
@@ -176,12 +237,15 @@ def fit_by_batch(
             "`batch` needs a fit in each batch, which supplied means cannot give. "
             "Run `scp.pp.fit_nb`."
         )
-    if np.array_equal(model.split, batch.codes) and adata.n_obs == stored["n_obs"]:
+    if (
+        np.array_equal(model.split, batch.codes)
+        and adata.n_obs == stored["n_obs"]
+        and model.factors is None
+    ):
         return fitted
     is_given = stored["dispersion"] == "given"
     options = {
         "design": model.design,
-        "amplification": model.amplification,
         "depth_model": stored["depth_model"],
         **({"phi": model.phi[0]} if is_given else {"dispersion": stored["dispersion"]}),
     }
@@ -191,6 +255,7 @@ def fit_by_batch(
         options={k: v for k, v in options.items() if k in method.options},
         clip=model.clip.max(),
         floor=model.floor[0] if stored["floor_given"] else None,
+        amplification=model.amplification[model.split],
     )
     size_factors = np.where(left_out[batch.codes], 0, model.size_factors)
     if left_out.any() and counts.verify is not None:
@@ -206,7 +271,7 @@ def fit_by_batch(
 def fit_own_rates(adata: AnnData, counts: Counts, model: Model) -> tuple[Counts, Regression]:
     """The analytic model with the size factors and splits of `model`."""
     split = Labels(model.split, [], "")
-    settings = FitSettings("analytic", split, model.size_factors, options={"amplification": 1})
+    settings = FitSettings("analytic", split, model.size_factors)
     return counts, fit_model(prepare_fit(adata, counts, settings), settings)
 
 
@@ -278,7 +343,9 @@ def supply(
         )
     pending = None if design is None else read_design(adata, design)
     rank = None if rank is None else arguments.whole_number(rank, "rank", 0)
-    amplification = arguments.read_amplification(amplification)
+    amplification = arguments.number(
+        1 if amplification is None else amplification, "amplification", 1, LARGEST
+    )
     means = read_entries(adata, mean, "mean", "var", genes)
     values = read_entries(adata, dispersion, kind, "var", genes)
     sources = {"mean": _source(mean, means), kind: _source(dispersion, values)}
@@ -302,7 +369,7 @@ def supply(
         status=found.status,
         floor=np.zeros(1),
         clip=np.full(1, clip or np.inf),
-        amplification=amplification,
+        amplification=np.full(1, amplification),
         design=None if pending is None else pending.build(found.size_factors > 0),
         rank=rank,
         n_observed=found.n_observed,

@@ -29,7 +29,7 @@ FORMAT_VERSION = 3
 GENE_EXPRESSION_TOTAL, SELECTED_GENES, MEAN_TOTAL = "gene expression", "selected genes", "means"
 REFIT = "Fit again with `scp.pp.recipe` or `scp.pp.fit_nb`."
 _STATUS_NAMES = [status.name for status in Status]
-_VECTORS, _MATRICES = ("phi", "phi_raw", "slope"), ("coefficients", "absent")
+_VECTORS, _MATRICES = ("phi", "phi_raw", "slope", "factors"), ("coefficients", "absent")
 _DEFAULT_SETTINGS = {
     "size_factors": "",
     "split_by": "",
@@ -100,7 +100,7 @@ class ModelRecord:
             "total": float(self.entries[Place("obs", "nb_total")].sum()),
             "clip": collapsed(model.clip),
             "variance_floor": collapsed(model.floor),
-            "amplification": model.amplification,
+            "amplification": collapsed(model.amplification),
             "format_version": FORMAT_VERSION,
             "version": __version__,
         }
@@ -197,7 +197,7 @@ def load_fields(adata: AnnData, settings: dict[str, Any]) -> dict[str, Any]:
         "split": np.zeros(adata.n_obs, np.int32) if split is None else np.array(split, np.int32),
         "floor": np.full(n_splits, settings["variance_floor"], float),
         "clip": np.full(n_splits, settings["clip"], float),
-        "amplification": float(settings["amplification"]),
+        "amplification": np.full(n_splits, settings["amplification"], float),
         "design": None if design is None else Design.of(design, settings["design_columns"]),
         "rank": int(settings["rank"]) if "rank" in settings else None,
     }

@@ -84,7 +84,7 @@ def select(
     n_top = steps.n_top_genes or rules.n_top_genes
     genes = np.arange(adata.n_vars)
     allowed = np.isin(genes, among_genes(adata, genes if steps.mask is None else steps.mask))
-    least_total = rules.least_molecules * model.amplification
+    least_total = round(rules.least_molecules / model.molecules_per_count, 6)
     table = rank_genes(
         counts,
         model,

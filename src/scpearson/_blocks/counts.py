@@ -40,9 +40,14 @@ class Reader:
     genes: Array | None = None  # of the genes in the parameter matrices
     ignored: Array | None = None  # marks the cells that are read as empty
 
-    def check(self, counts: SparseRows, first_row: int, summary: Summary) -> None:
-        invalid, fractional, zeros, ones = checks.classify_values(counts.data)
-        summary.sums("non-zeros and ones", (2,))[:] += len(counts.data) - zeros, ones
+    def check(
+        self, counts: SparseRows, split: Array, n_splits: int, rows: slice, summary: Summary
+    ) -> None:
+        split, by_gene = split[rows], summary.sums("gene totals", (n_splits, counts.n_columns))
+        by_cell = np.empty((len(split), 3))
+        invalid, fractional = checks.add_totals(counts, frozen(split, np.int32), by_cell, by_gene)
+        summary.rows("cell totals", rows)[:] = by_cell[:, 0]
+        summary.rows("non-zeros and ones", rows, (2,), np.int32)[:] = by_cell[:, 1:]
         if invalid:
             marked, advice = ~checks.in_range(counts.data), "or fix the value."
             if np.isnan(counts.data).any():
@@ -61,7 +66,7 @@ class Reader:
             f"Point `use=` at raw counts, {advice}"
         )
         message = f"{{place}} holds {value:.8g} at cell {{cell}}, gene {{gene}}, {fault}. {advice}"
-        raise CountError(message, self.place, first_row + row, column)
+        raise CountError(message, self.place, rows.start + row, column)
 
     def counts_of(self, block: Block) -> SparseRows:
         counts = as_sparse(block.parts[0])
@@ -85,11 +90,7 @@ class Reader:
     ) -> None:
         counts = self.counts_of(block)
         if totals_by is not None:
-            split, n_splits = totals_by
-            self.check(counts, block.rows.start, summary)
-            gene_totals = summary.sums("gene totals", (n_splits, counts.n_columns))
-            cell_totals = summary.rows("cell totals", block.rows)
-            checks.add_totals(counts, frozen(split[block.rows], np.int32), cell_totals, gene_totals)
+            self.check(counts, *totals_by, block.rows, summary)
         if fingerprint:
             add_fingerprints(block, summary)
         inner(self.narrow(counts, block), summary)

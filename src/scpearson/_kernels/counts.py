@@ -26,31 +26,33 @@ def in_range(values: Any) -> Any:
     return (values >= 0) & (values <= np.float32(LARGEST))
 
 
-@kernel
-def classify_values(data: Array) -> tuple[int, int, int, int]:
-    """How many values are out of range, not whole, 0 and 1."""
-    valid = fractional = zeros = ones = np.int32(0)  # Narrow sums take fewer vector lanes.
-    for entry in range(len(data)):
-        value = data[entry]
-        valid = np.int32(valid + np.int32(in_range(value)))
-        fractional = np.int32(fractional + np.int32(value != np.floor(value)))
-        zeros = np.int32(zeros + np.int32(value == 0))
-        ones = np.int32(ones + np.int32(value == 1))
-    return len(data) - int(valid), int(fractional), int(zeros), int(ones)
-
-
 @summing_kernel
-def add_totals(counts: SparseRows, split: Array, cell_totals: Array, gene_totals: Array) -> None:
-    """Fill `cell_totals`, and add to `gene_totals`, which is splits × genes."""
-    for cell in range(len(cell_totals)):
+def add_totals(counts: SparseRows, split: Array, by_cell: Array, by_gene: Array) -> tuple[int, int]:
+    """Returns how many values are out of range, and how many are not whole.
+
+    `by_cell`, cells × 3, is set to each cell's total, and its numbers of non-zeros and of ones.
+    `by_gene`, splits × genes, gains the genes' totals.
+    """
+    n_invalid = n_fractional = 0
+    for cell in range(len(by_cell)):
         genes, values = row(counts, cell)
-        totals = gene_totals[split[cell]]
-        total = 0.0
+        total, totals = 0.0, by_gene[split[cell]]
+        valid = fractional = zeros = ones = np.int32(0)  # Narrow sums take fewer vector lanes.
         for entry in range(len(genes)):
-            total += values[entry]
-        cell_totals[cell] = total
+            value = values[entry]
+            total += value
+            valid = np.int32(valid + np.int32(in_range(value)))
+            fractional = np.int32(fractional + np.int32(value != np.floor(value)))
+            zeros = np.int32(zeros + np.int32(value == 0))
+            ones = np.int32(ones + np.int32(value == 1))
+        by_cell[cell, 0], by_cell[cell, 1], by_cell[cell, 2] = total, len(genes) - zeros, ones
+        n_invalid, n_fractional = (
+            n_invalid + len(genes) - int(valid),
+            n_fractional + int(fractional),
+        )
         for entry in range(len(genes)):
             totals[genes[entry]] += values[entry]
+    return n_invalid, n_fractional
 
 
 @summing_kernel

@@ -154,10 +154,9 @@ def fill_residuals(
 
 
 @scalar_kernel
-def _corrected(y: float, mu: float, target: float, phi: float, settings: ResidualSettings) -> float:
-    spread = np.sqrt(variance(target, phi, settings.amplification))
-    value = target + pearson(y, mu, phi, settings) * spread
-    return np.rint(value) if value > 0 and mu > 0 else 0.0
+def _count_with(residual: float, mu: float, phi: float, amplification: float) -> float:
+    value = mu + residual * np.sqrt(variance(mu, phi, amplification))
+    return np.rint(value) if value > 0 else 0.0
 
 
 @kernel
@@ -195,8 +194,11 @@ def fill_corrected(
         gather(own, model.scale[cell], means, dispersions, mu, phi)
         gather(own, new_scale, new_means, dispersions, new_mu, phi)
         settings = read_settings(model.settings[cell])
+        new_settings = read_settings(target.settings[cell])
         for entry in range(len(own)):
-            y[entry] = _corrected(y[entry], mu[entry], new_mu[entry], phi[entry], settings)
+            residual = pearson(y[entry], mu[entry], phi[entry], settings)
+            value = _count_with(residual, new_mu[entry], phi[entry], new_settings.amplification)
+            y[entry] = value if mu[entry] > 0 else 0.0
         for entry in range(len(own)):
             line[0, own[entry]] = y[entry]
         compress(line, extent, indices[indptr[cell] :], data[indptr[cell] :])

@@ -1,48 +1,40 @@
 """μ = size factor × gene total / sum of size factors, with a given dispersion."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from .._blocks.resources import warn
 from .._kernels.compilation import Array
-from .method import CountTotals, FitData, Method, total_counts
+from .method import FitData, Method, total_counts
 from .regression import Regression
 
 DEFAULT_THETA = 100.0
-# In 30 real data sets, under 15% of the non-zeros were 1 for reads, and over 17% for molecules.
-_MOST_ONES_IN_READS = 0.15
+_UNSEEN_COUNT = 0.5
 
 
-def _warn_of_reads(data: FitData[CountTotals]) -> None:
-    """Amplified molecules leave many zeros, but few ones. Deep UMI counts have few of both."""
-    totals, n_cells = data.summary, np.count_nonzero(data.size_factors)
-    non_zeros, ones = totals.non_zeros_and_ones
-    zeros = n_cells * np.count_nonzero(totals.column_totals) - non_zeros
-    of_antibodies = np.minimum(totals.gene_totals[:, ~data.is_gene].sum(axis=0), n_cells).sum()
-    share = ones / max(non_zeros - of_antibodies, 1)
-    if share < _MOST_ONES_IN_READS and zeros > 2 * ones + 1000:
-        warn(
-            f"These look like read counts, not UMIs: only {share:.0%} of the non-zeros are 1. "
-            "Reads vary far more than the default model allows, so abundant genes will seem "
-            "variable. For Smart-seq2, pass amplification=50 and theta=10. For bulk data, "
-            "use `fit_nb(method='glm')`. If they are UMIs, pass amplification=1."
+def _rates_of_chosen_cells(data: FitData, chosen: Array) -> Array:
+    n_splits = data.shape[0]
+    sizes = np.bincount(data.split, data.size_factors * chosen, n_splits)
+    if (lacking := (sizes == 0) & data.summary.gene_totals.any(axis=1)).any():
+        raise ValueError(
+            f"`fit_on` chooses no cell with counts{data.where(int(lacking.argmax()))}. Choose "
+            "some, or drop those cells."
         )
+    found = total_counts(data.counts, np.where(chosen, data.split + 1, 0)).gene_totals[1:]
+    totals = np.pad(found, [(0, n_splits - len(found)), (0, 0)])
+    # A gene that only the other cells have is the strongest effect of all. μ = 0 would hide it.
+    totals = np.where(totals > 0, totals, _UNSEEN_COUNT * (data.summary.gene_totals > 0))
+    with np.errstate(divide="ignore"):
+        return np.log(totals / np.where(sizes > 0, sizes, 1)[:, None])
 
 
-def _fit(
-    data: FitData[CountTotals], phi: Array | None = None, amplification: float | None = None
-) -> Regression:
-    if phi is None and amplification is None and not data.counts.reader.allow_fractional:
-        _warn_of_reads(data)
+def _fit(data: FitData, phi: Array | None = None, fit_on: Array | None = None) -> Regression:
+    log_rates = data.log_rates() if fit_on is None else _rates_of_chosen_cells(data, fit_on)
     phi = np.full(data.shape, 1 / DEFAULT_THETA if phi is None else phi)
-    model = data.model(coefficients=data.log_rates()[:, None], phi=phi, rank=1)
-    return replace(model, amplification=amplification or 1.0)
+    return data.model(coefficients=log_rates[:, None], phi=phi, rank=1)
 
 
 ANALYTIC = Method(
     _fit,
-    {"phi": (), "theta": (), "amplification": ()},
+    {"phi": (), "theta": (), "amplification": (), "fit_on": ()},
     total_counts,
     bytes_per_gene=150,
     is_one_pass=True,

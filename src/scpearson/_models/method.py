@@ -28,7 +28,7 @@ class CountTotals:
     cell_totals: Array
     gene_totals: Array  # splits × genes
     column_totals: Array  # of the whole matrix, which in raw may hold more genes
-    non_zeros_and_ones: Array  # how many of each
+    non_zeros_and_ones: Array  # cells × 2
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,7 @@ class FitData(Generic[Sums]):
             status=np.where(self.summary.gene_totals > 0, status, Status.all_zero).astype(np.int8),
             floor=np.full(n_splits, floor, float),
             clip=np.full(n_splits, np.inf),
+            amplification=np.ones(n_splits),
             **fit,
         )
 

@@ -97,7 +97,9 @@ class Model(ABC):
     clip: Array  # per split; inf for none
     design: Design | None  # None where there is only an intercept, or only a rank
     rank: int | None  # per split, unless the design decides it
-    amplification: float = 1.0
+    amplification: Array  # per split
+    # Splits × genes, if the splits share one rate for each gene: how far each departs from it.
+    factors: Array | None = None
 
     PER_GENE: ClassVar[tuple[str, ...]]  # the fields whose last axis is genes
 
@@ -160,10 +162,19 @@ class Model(ABC):
     def cells_per_split(self) -> Array:
         return np.bincount(self.split[self.size_factors > 0], minlength=self.n_splits)
 
+    @property
+    def depths(self) -> Array:
+        """Size factors that are in proportion to molecules, also if amplification differs."""
+        return self.size_factors * (self.amplification.min() / self.amplification)[self.split]
+
+    @property
+    def molecules_per_count(self) -> float:
+        return float(self.depths.sum() / self.size_factors.sum() / self.amplification.min())
+
     @cached_property
     def residual_settings(self) -> Array:
         """Splits × the fields of `ResidualSettings`."""
-        return np.column_stack([np.full(self.n_splits, self.amplification), self.floor, self.clip])
+        return np.column_stack([self.amplification, self.floor, self.clip])
 
     def select(self, genes: Array) -> Self:
         if np.array_equal(genes, np.arange(self.n_genes)):

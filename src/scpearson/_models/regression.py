@@ -28,10 +28,10 @@ class Regression(Model):
     absent: Array | None = None  # splits × levels × genes
     phi_raw: Array | None = None  # splits × genes
 
-    PER_GENE = "phi", "status", "coefficients", "slope", "absent", "phi_raw"
+    PER_GENE = "phi", "status", "coefficients", "slope", "absent", "phi_raw", "factors"
 
     def stored_arrays(self) -> dict[str, Any]:
-        names = "coefficients", "slope", "levels", "absent", "phi_raw"
+        names = "coefficients", "slope", "levels", "absent", "phi_raw", "factors"
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     @property
@@ -121,8 +121,11 @@ class Regression(Model):
         n_cells = self.cells_per_split
         if self.levels is None or self.absent is None:
             rank, present = 1 + (self.slope is not None), np.isfinite(self.coefficients[:, 0])
-            df = np.maximum(n_cells - rank, 0)[:, None] * present
-            return df, int(np.minimum(n_cells, rank).sum())
+            ranks = np.minimum(n_cells, rank)
+            if self.factors is not None:  # A split that keeps the shared rates costs nothing.
+                ranks *= (self.factors != 1).any(axis=1)
+                ranks[n_cells.argmax()] += not ranks.any()
+            return (n_cells - ranks)[:, None] * present, int(ranks.sum())
         df, full_rank = np.zeros(self.phi.shape, np.int64), 0
         for split in np.flatnonzero(n_cells):
             cells = self.cells_by_split[split]
@@ -140,11 +143,29 @@ class Regression(Model):
         return self.df_by_split.sum(axis=0), self._df_and_rank[1]
 
     def at_depth(self, depth: float) -> Self:
-        target = replace(self, size_factors=np.where(self.size_factors > 0, depth, 0.0))
+        size_factors = np.where(self.size_factors > 0, depth, 0.0)
+        least = np.full(self.n_splits, self.amplification.min())
+        target = replace(self, size_factors=size_factors, amplification=least)
+        if self.factors is not None:
+            return target.with_factors(np.ones(self.factors.shape), self.split)
         if self.slope is None or self.design is not None:
             return target
         shift = (self.slope[:, None] - 1) * np.log(depth)  # At one depth, a slope is a factor.
         return replace(target, coefficients=self.coefficients + shift, slope=None)
+
+    def with_factors(self, factors: Array, split: Array) -> Self:
+        """These splits in place of the model's, with its shared rates times their `factors`.
+
+        Each takes φ, the floor and the amplification of the split that holds its cells.
+        """
+        old = np.zeros(len(factors), int)
+        old[split] = self.split
+        shared = self.coefficients[0, 0] - (0 if self.factors is None else np.log(self.factors[0]))
+        with np.errstate(divide="ignore"):
+            coefficients = (shared + np.log(factors))[:, None]
+        per_split = ("phi", "status", "floor", "clip", "amplification", "slope", "phi_raw")
+        fields = {n: array[old] for n in per_split if (array := getattr(self, n)) is not None}
+        return replace(self, split=split, coefficients=coefficients, factors=factors, **fields)
 
     def without_design(self) -> Self | None:
         """The same model as a rate per gene, if it has no batches or covariates."""

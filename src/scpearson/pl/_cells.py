@@ -52,7 +52,8 @@ def _under_count_model(adata: AnnData, gene: Array, use: Any) -> tuple[pd.DataFr
     counts, model, _ = fitted = fitted.select(fitted.covered(gene, adata.var_names, strict=True))
     values = counts.run(storing("Reading the gene", partial(_describe_cells, model), 4))["matrix"]
     table = pd.DataFrame(values, columns=["count", "fitted", "phi", "residual"])
-    return table.assign(size=model.size_factors)[model.size_factors > 0], fitted
+    table = table.assign(size=model.size_factors, amplification=model.amplification[model.split])
+    return table[model.size_factors > 0], fitted
 
 
 def _read_gene(adata: AnnData, place: Any, gene: Array) -> Array:
@@ -99,9 +100,10 @@ def _name_groups(model: Model, splits: Any, cells: Array) -> tuple[Array, list[s
     return codes, [", ".join(labels[key // len(rows)] + rows[key % len(rows)]) for key in keys]
 
 
-def _with_band(cells: pd.DataFrame, level: float, amplification: float) -> pd.DataFrame:
+def _with_band(cells: pd.DataFrame, level: float) -> pd.DataFrame:
     """A thousand of the cells, spread along the axis, are enough to draw with."""
     cells = cells.sort_values("x").iloc[np.unique(np.linspace(0, len(cells) - 1, 1000).astype(int))]
+    amplification = cells["amplification"]
     mu, theta = cells["fitted"] / amplification, 1 / np.maximum(cells["phi"], 1e-10)  # of molecules
     low, high = stats.nbinom.interval(level, theta, theta / (theta + mu))
     return cells.assign(low=amplification * low, high=amplification * high)
@@ -192,7 +194,7 @@ def gene_fit(
         if is_overlaid:
             color, labels = COLORS[code], (names[code], labels[1])
             style.dots(ax, cells["x"], cells["count"], color, len(table))
-        fit = _with_band(cells, level, model.amplification)
+        fit = _with_band(cells, level)
         band = fit["x"], fit["low"], fit["high"]
         if has_curves:
             ax.fill_between(*band, color=color, alpha=0.2, linewidth=0, label=labels[1])

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 
@@ -11,15 +12,15 @@ from .._anndata import arguments
 from .._anndata.embedding import DEFAULT_KEYS
 from .._anndata.entries import expression_features, gene_labels
 from .._anndata.guards import public
-from .._anndata.places import annotations, parse, read_record, suggest
+from .._anndata.places import Place, annotations, in_memory, parse, read, read_record, suggest
 from .._anndata.schema import load_fields, load_fit, load_regression, load_settings
 from .._anndata.writing import listed
 from .._blocks.parts import Block
 from .._kernels.compilation import Array
-from .._models.design import variance_of
+from .._models.design import Design, LeastSquares, variance_of
 from .._models.model import Model, Status
 from . import _style as style
-from ._style import BLUE, GREY, ORANGE
+from ._style import BLUE, GREY, ORANGE, PALE_BLUE
 
 _ROWS_AT_ONCE = 256
 
@@ -225,9 +226,26 @@ def dispersion(
     return style.finish(ax, show)
 
 
+def _explained(scores: Array, column: pd.Series) -> Array:
+    """R² of each component: on the groups of a label or a few whole numbers, or else on a line."""
+    known = column.notna().to_numpy() & scores.any(axis=1)
+    column, centred = column[known], scores[known] - scores[known].mean(axis=0, dtype=float)
+    if column.dtype.kind == "f" or (column.dtype.kind in "iu" and column.nunique() > 200):
+        design = Design.intercept(len(column)).hstack(Design.of(column.to_numpy(float)[:, None]))
+    else:
+        design = Design.indicators(pd.factorize(column)[0])
+    fitted = LeastSquares(design, np.ones(len(column))).coordinates(design.matrix.T @ centred)
+    return (fitted**2).sum(axis=0) / np.maximum((centred**2).sum(axis=0), 1e-300)
+
+
 @public
 def spectrum(
-    adata: AnnData, *, key: str = "pca", ax: Axes | None = None, show: bool | None = None
+    adata: AnnData,
+    *,
+    by: Any = None,
+    key: str = "pca",
+    ax: Axes | None = None,
+    show: bool | None = None,
 ) -> Axes:
     """The variance of each principal component, against the most that noise alone would give.
 
@@ -238,6 +256,9 @@ def spectrum(
     ----------
     adata
         After :func:`~scpearson.pp.pca` or :func:`~scpearson.pp.recipe`.
+    by
+        An obs column, such as the sample. Bars show the share of each component's scores that it
+        explains: by the means of its groups, or for a continuous column by a straight line.
     key
         The name that you gave to :func:`~scpearson.pp.pca` as ``out``, if any.
     ax
@@ -279,6 +300,17 @@ def spectrum(
     ax.axhline(edge, color=ORANGE, linewidth=1, linestyle="--", label="noise edge", zorder=1)
     ax.set(xscale="linear", yscale="log" if shown.any() else "linear")
     ax.locator_params("x", integer=True, steps=[1, 2, 5, 10])
+    if by is not None:
+        column = arguments.vector(adata, by, "by", "obs")
+        name = key if key != "pca" else "X_pca" if "X_pca" in adata.obsm else "pca"
+        shares = _explained(np.asarray(in_memory(read(adata, Place("obsm", name)))), column)
+        bars: Any = ax.twinx()
+        bars.bar(number, shares, color=PALE_BLUE)
+        bars.set_ylabel(
+            f"Share explained by {style.without_container(column.name)}", parse_math=False
+        )
+        bars.set(ylim=(0, 1), zorder=ax.get_zorder() - 1)
+        ax.patch.set_visible(False)
     style.plain_numbers(ax)
     style.legend(ax)
     return style.finish(ax, show)

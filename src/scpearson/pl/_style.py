@@ -39,8 +39,8 @@ def describe_model(adata: AnnData, settings: dict[str, Any]) -> str:
         parts[0] += f" {without_container(settings['design'])}"
     if settings["split_by"]:
         parts.append(f"split by {without_container(settings['split_by'])}")
-    if settings["amplification"] != 1:
-        parts.append(f"amplification {settings['amplification']:g}")
+    if (amplifications := np.unique(settings["amplification"])).max() > 1:
+        parts.append("amplification " + " or ".join(map("{:g}".format, amplifications)))
     if adata.n_obs < settings["n_obs"]:
         parts.append(f"fitted before subsetting ({settings['n_obs']:,} cells)")
     return ", ".join(parts)

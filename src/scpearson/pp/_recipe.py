@@ -21,7 +21,7 @@ def recipe(
     batch: Any = None,
     size_factors: Any = None,
     theta: Any = None,
-    amplification: float | None = None,
+    amplification: Any = None,
     clip: float | None = None,
     mask: Any = None,
     n_top_genes: int | None = None,
@@ -58,7 +58,8 @@ def recipe(
         θ of the analytic model, as a number or per gene. 100 by default.
     amplification
         For read counts: about the number of reads per molecule. 1 by default, as for UMIs. For
-        Smart-seq2, try 50 with ``theta=10``.
+        Smart-seq2, try 50 with ``theta=10``. Where protocols differ, give a dict by batch, such as
+        ``{"plate": 50, "droplet": 1}``, or an obs column.
     clip
         One clip for both the ranking and the PCA, in place of the flavor's.
     mask
@@ -95,12 +96,14 @@ def recipe(
     given = dict(batch=batch, mask=mask, clip=clip, n_top_genes=n_top_genes, denoise=denoise)
     given = {name: value for name, value in given.items() if value is not None}
     steps = Steps(flavor).updated(adata, n_comps=n_comps, regress_out=regress_out, **given)
-    split = arguments.read_labels(adata, batch if rules.embeds_by_batch else None, "batch")
-    settings = read_fit_settings(adata, rules.method, split, size_factors, **options)
+    one_group = arguments.read_labels(adata, None, "")
+    batches = steps.batch or one_group
+    split = batches if rules.embeds_by_batch else one_group
+    settings = read_fit_settings(adata, rules.method, split, batches, size_factors, **options)
     writing.require_writable(adata)
     counts = open_counts(adata, use, allow_fractional, n_jobs).cached()
 
-    fitted, record = fit(adata, counts, settings)
+    fitted, record = fit(adata, counts, settings, batches)
     selection = select(adata, fitted, steps)
     embedding = embed(
         fitted, selection.genes, steps, "highly_variable", selection.table["means"].to_numpy()

@@ -32,7 +32,8 @@ def fit_nb(
     dispersion: Literal["trend", "gene", "common"] | None = None,
     phi: Any = None,
     theta: Any = None,
-    amplification: float | None = None,
+    amplification: Any = None,
+    fit_on: Any = None,
     clip: float | None = None,
     variance_floor: float | None = None,
     allow_fractional: bool = False,
@@ -73,7 +74,12 @@ def fit_nb(
         For ``"analytic"`` and ``"glm"``: a known dispersion, φ or θ = 1/φ, as a number or per gene.
     amplification
         For ``"analytic"`` on read counts: α in Var(y) = αμ + φμ², about the number of reads per
-        molecule. 1 by default, as for UMIs. For Smart-seq2, try 50 with ``theta=10``.
+        molecule. 1 by default, as for UMIs. For Smart-seq2, try 50 with ``theta=10``. Where
+        protocols differ, give an obs column, or a dict by the labels of ``split_by``.
+    fit_on
+        For ``"analytic"``: a boolean obs column or array. The rates come from these cells alone,
+        within each split, such as the controls of a Perturb-seq lane. All cells get residuals. A
+        gene that only the other cells have counts as seen half a time.
     clip
         Residuals are limited to ±clip. By default √n, but none for ``"glm"`` or below 100 cells.
         ``np.inf`` turns clipping off.
@@ -95,10 +101,12 @@ def fit_nb(
     >>> round(float(adata.var["nb_phi"].iloc[0]), 1)
     0.2
     """
+    split = arguments.read_labels(adata, split_by, "split_by")
     settings = read_fit_settings(
         adata,
         method,
-        arguments.read_labels(adata, split_by, "split_by"),
+        split,
+        split,
         size_factors,
         clip=clip,
         floor=variance_floor,
@@ -108,6 +116,7 @@ def fit_nb(
         phi=phi,
         theta=theta,
         amplification=amplification,
+        fit_on=fit_on,
     )
     writing.require_writable(adata)
     counts = open_counts(adata, use, allow_fractional, n_jobs)
@@ -118,7 +127,7 @@ def fit_nb(
             advice = "Leave out `means_out`: no step needs it. `get.fitted_means` gives some genes."
             arguments.require_room_for_layer(adata.shape, np.float32, advice)
 
-    fitted, record = fit(adata, counts, settings)
+    fitted, record = fit(adata, counts, settings, split)
     results = record.results(adata)
     if means_out is not None:
         means = means_layer(fitted.model, counts.n_threads, lazy=lazy)
