@@ -8,7 +8,7 @@ import pandas as pd
 
 import scpearson as scp
 
-from . import accuracy, data, denoising, peers, scale, showcase, sweep
+from . import accuracy, data, denoising, integration, peers, scale, showcase, sweep
 
 SUITES = {
     "residuals": peers.residuals,
@@ -23,6 +23,9 @@ SUITES = {
     "accuracy_300": accuracy.votes_on_300_cells,
     "denoising": denoising.special_cases,
     "n_signal": denoising.signal_components,
+    "integration": integration.studies,
+    "integration_by_study": integration.by_study,
+    "integration_cases": integration.special_cases,
     "transfer": showcase.label_transfer,
     "umaps": showcase.umaps,
     "atlas": scale.atlas,

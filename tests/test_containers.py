@@ -104,6 +104,11 @@ def recipes(adata):
     return results
 
 
+def integration(adata):
+    scp.pp.recipe(adata, batch="batch", integrate=True, n_comps=3)
+    return [adata.obsm["X_pca"], adata.varm["nb_factors"]]
+
+
 def supplied_model(adata):
     scp.pp.pearson_residuals(adata, mean="mu", theta=5, design="~ group")
     variance = in_var(adata, "pearson_residuals_variance", "pearson_residuals_df")
@@ -120,6 +125,7 @@ WORK = {
     **{method: count_model(method=method) for method in METHODS},
     "split glm": count_model(method="glm", design="~ age", split_by="group"),
     "recipes": recipes,
+    "integration": integration,
     "supplied": supplied_model,
     "linear": linear_model,
 }
@@ -301,7 +307,7 @@ def die_once(chunk, marker, block_id=None):
 @pytest.mark.filterwarnings("ignore")
 def test_cluster_with_a_dying_worker(tmp_path, monkeypatch):
     monkeypatch.setattr(scp.settings, "block_bytes", 3000)
-    jobs = [WORK[name] for name in ("recipes", "split glm", "supplied", "linear")]
+    jobs = [WORK[name] for name in ("recipes", "split glm", "supplied", "linear", "integration")]
     expected = [work(with_means()) for work in jobs]
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
     with (

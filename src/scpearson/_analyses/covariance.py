@@ -114,10 +114,7 @@ class _Terms(NamedTuple):
 
 def _add_cross(name: Any, left: SparseRows, right: Array | SparseRows, summary: Summary) -> None:
     """Add leftᵀ right."""
-    cross = summary.sums(name, (left.n_columns, parts.width_of(right)))
-    parts.add_cross(
-        left, right, np.ones(len(left.indptr) - 1), cross, np.zeros(parts.width_of(right))
-    )
+    parts.add_cross(left, right, summary.sums(name, (left.n_columns, parts.width_of(right))))
 
 
 def _add_transposed_product(left: SparseRows, right: Array, out: Array) -> None:

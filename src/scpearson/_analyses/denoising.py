@@ -10,6 +10,7 @@ import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 
 from .._kernels.compilation import Array
+from .._models.model import Model
 from .pca import Components
 
 # The largest eigenvalue of pure noise scatters by a few percent around its limit.
@@ -81,7 +82,7 @@ def noise_edge(found: Components, size_factors: Array, depth_shares: Array) -> f
         n_signal = n_above
 
 
-def depth_exponent(mean: Array, phi: Array | float) -> float:
+def _depth_exponent(mean: Array, phi: Array | float) -> float:
     """The power of depth with which squared residuals carry signal, from each gene's mean count.
 
     A fold change moves r² in proportion to μ / (1 + φμ), whose elasticity is 1 / (1 + φμ): near 1
@@ -133,19 +134,35 @@ class Denoiser(NamedTuple):
 
     @classmethod
     def estimate(
-        cls, pca: Components, size_factors: Array, depth_exponent: float, edge: float
+        cls, pca: Components, model: Model, mean_counts: Array, edge: float = 0
     ) -> "Denoiser":
-        """From a PCA, the size factors of its cells, and its noise `edge`."""
+        """From a PCA, the model and mean counts of its genes, and its noise `edge`."""
         total, df_resid, n_genes = pca.gene_variances.sum(), max(pca.df, 1), len(pca.loadings)
-        # After a regression the mean is 0 at every value of the covariates, and must stay so.
-        mean = pca.coefficients[0] @ pca.loadings * (len(pca.coefficients) == 1)
         # Eigenvalues beyond the rank of the residuals are rounding error, of either sign.
         variance = np.maximum(pca.variance, max(1e-12 * total, 1e-30), dtype=np.float64)
         noise_variance = max(_noise_variance(variance, total, df_resid, n_genes), 0)
         share = _signal_share(variance, noise_variance, n_genes / df_resid)
         share = np.minimum(share, np.where(variance > edge, 1, _MAX_SHARE_BELOW_EDGE))
-        mean_size_factor = float(size_factors[size_factors > 0].mean(dtype=np.float64))
-        return cls(mean, variance, share, mean_size_factor, depth_exponent)
+        phi = np.average(np.nan_to_num(model.phi), axis=0, weights=model.cells_per_split)
+        exponent = _depth_exponent(mean_counts * model.molecules_per_count, phi)
+        return cls(pca.mean, variance, share, float(model.depths.sum() / model.n_cells), exponent)
+
+    def depth(self, size_factors: Array) -> Array:
+        """d."""
+        return np.maximum(size_factors / self.mean_size_factor, _LEAST_DEPTH) ** self.depth_exponent
+
+    def lengths(self, denoised: Array, size_factors: Array) -> Array:
+        """The norm from which a cell's own scale can be recovered."""
+        share, squares = self.signal_share, np.square(denoised) / self.variance.astype(np.float32)
+        return np.sqrt(self.depth(size_factors) * (squares @ share) + squares @ (1 - share))
+
+    def undo(self, denoised: Array, size_factors: Array) -> Array:
+        """z."""
+        share, depth = self.signal_share, self.depth(size_factors)
+        expected = depth * (share @ share) + share @ (1 - share)
+        excess = (expected - self.lengths(denoised, size_factors) ** 2) / _PRIOR_COMPONENTS / depth
+        scale = np.maximum(1 + excess, 1e-4)[:, None]
+        return denoised * np.sqrt((depth[:, None] + 1 / share - 1) / scale)
 
     def apply(self, scores: Array, size_factors: Array) -> Array:
         """Denoise the float32 scores of any cells in place. Empty cells lie at the origin."""
@@ -156,10 +173,7 @@ class Denoiser(NamedTuple):
         return scores
 
     def _denoised(self, scores: Array, size_factors: Array) -> Array:
-        share, is_empty = self.signal_share, size_factors <= 0
-        depth = (
-            np.maximum(size_factors / self.mean_size_factor, _LEAST_DEPTH) ** self.depth_exponent
-        )
+        share, is_empty, depth = self.signal_share, size_factors <= 0, self.depth(size_factors)
         # z / √(v / w)
         denoised = np.add.outer(depth.astype(np.float32), (1 / share - 1).astype(np.float32))
         np.divide(scores, np.sqrt(denoised, out=denoised), out=denoised)

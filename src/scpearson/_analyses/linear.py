@@ -56,7 +56,7 @@ def _add_cross(
     values = take(block.parts[0], columns)
     cross = summary.sums("cross", (len(design.columns), width_of(values)))
     squares = summary.sums("squares", (width_of(values),))
-    add_cross(design.block(block.rows), values, weights[block.rows], cross, squares)
+    add_cross(design.block(block.rows), values, cross, squares, weights[block.rows])
 
 
 def _fit_jointly(

@@ -117,6 +117,11 @@ class Components(NamedTuple):
     df: int  # the cells, less the rank of the design
     cell_squares: Array | None  # each cell's sum of squares, unless cells outnumber genes
 
+    @property
+    def mean(self) -> Array:
+        """What centring took off the scores. After a regression it is 0 at all covariates."""
+        return self.coefficients[0] @ self.loadings * (len(self.coefficients) == 1)
+
 
 def _from_genes(
     counts: Counts, residuals: ResidualMatrix, fit: LeastSquares, count: int
@@ -176,3 +181,17 @@ def principal_components(counts: Counts, model: Model, design: Design, wanted: i
         make = partial(_cell_squares, model, design, coefficients)
         by_cell = counts.without_checks().run(storing("Computing the PCA", make, n_genes))["matrix"]
     return Components(scores, loadings, variance, by_gene, coefficients, df, by_cell)
+
+
+def without_factors(scores: Array, pca: Components, model: Model) -> Array:
+    """A batch shows a gene's signal in proportion to √f, and so its scores times Vᵀ√fV.
+
+    This undoes that, in place.
+    """
+    if model.factors is not None:
+        loadings, mean = pca.loadings, pca.mean.astype(np.float32)
+        shown = [loadings.T * np.sqrt(factors) @ loadings for factors in model.factors]
+        inverses = np.linalg.inv(shown).astype(np.float32)
+        for split, cells in model.chunks_of_splits():
+            scores[cells] = (scores[cells] + mean) @ inverses[split] - mean
+    return scores

@@ -249,7 +249,7 @@ def _add_cross(
     values = frozen(make(block))
     cross = summary.sums("cross", (len(design.columns), values.shape[1]))
     squares = summary.sums("squares", values.shape[1:])
-    add_cross(design.block(block.rows), values, np.ones(block.n_rows), cross, squares)
+    add_cross(design.block(block.rows), values, cross, squares)
     summary.sums("clipped")[()] += np.count_nonzero(np.abs(values) == clip[block.rows, None])
 
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from anndata import AnnData
 
-from .._analyses.denoising import Denoiser, depth_exponent, noise_edge
-from .._analyses.pca import Components, principal_components
-from .._blocks.resources import warn
+from .._analyses.denoising import Denoiser, noise_edge
+from .._analyses.pca import Components, principal_components, without_factors
+from .._blocks.resources import limited_openmp, warn
 from .._kernels.compilation import Array
 from .._models.design import Design
 from .._models.model import Model, Status
 from .designs import DesignSpec
 from .flavors import Steps
 from .places import Place, exists, in_memory, keys, read, read_record
-from .schema import GENE_EXPRESSION_TOTAL, SELECTED_GENES, LoadedModel, collapsed
+from .schema import GENE_EXPRESSION_TOTAL, LoadedModel, collapsed
 from .writing import Changes, Result, listed
 
 DEFAULT_KEYS = {"X_pca": "PCs", "pca": "pca"}  # of obsm and varm, in scanpy 1 and 2
@@ -99,20 +99,19 @@ def _signal(found: Components, size_factors: Array, depth_shares: Array) -> dict
     return {"noise_edge": edge, "n_signal": n_signal, "signal_may_go_on": may_go_on}
 
 
-def _denoiser(found: Components, model: Model, mean_counts: Array, edge: float) -> Denoiser:
-    phi = np.average(np.nan_to_num(model.phi), axis=0, weights=model.cells_per_split)
-    exponent = depth_exponent(mean_counts * model.molecules_per_count, phi)
-    return Denoiser.estimate(found, model.depths, exponent, edge)
-
-
 def embed(
-    fitted: LoadedModel, genes: Array, steps: Steps, mask_name: str, mean_counts: Array
+    adata: AnnData,
+    fitted: LoadedModel,
+    genes: Array,
+    steps: Steps,
+    mask_name: str,
+    mean_counts: Array,
 ) -> Embedding:
     rules, n_genes = steps.rules, fitted.model.n_genes
     record: dict[str, Any] = {}
     design = nuisance_design(steps.regress_out, fitted.model)
     genes = genes[(fitted.model.status[:, genes] < Status.all_zero).any(axis=0)]
-    if rules.embeds_by_batch:
+    if rules.embeds_by_batch and fitted.model.factors is None:
         design = design.interact(fitted.model.split)
         genes = _modelled_in_every_split(fitted.model, genes)
     fitted = fitted.select(genes)
@@ -125,10 +124,17 @@ def embed(
     found = principal_components(fitted.counts, model, design, steps.n_comps)
     depth = max(model.size_factors.sum() / model.n_cells, mean_counts[genes].sum())
     record |= _signal(found, model.depths, has_totals * mean_counts[genes] / depth)
-    scores = found.scores
+    scores = without_factors(found.scores, found, model)
     if rules.denoise if steps.denoise is None else steps.denoise:
-        denoiser = _denoiser(found, model, mean_counts[genes], record["noise_edge"])
+        denoiser = Denoiser.estimate(found, model, mean_counts[genes], record["noise_edge"])
         scores, record["denoise"] = denoiser.apply(scores, model.depths), denoiser._asdict()
+        if (movable := np.asarray(fitted.settings.get("shifted", False))).any():
+            from .._analyses import matching  # scikit-learn loads slowly.
+
+            sample = matching.sample_cells(model, adata.obs_names)
+            with limited_openmp(fitted.counts.n_threads):
+                if len(np.unique(model.split[sample])) > 1:  # Batches may have been dropped.
+                    matching.shift_clusters(scores, denoiser, model, sample, movable)
 
     loadings, center = np.zeros((n_genes, len(found.variance))), np.full(n_genes, np.nan)
     loadings[genes], center[genes] = found.loadings, found.coefficients[0]
@@ -155,30 +161,20 @@ class StoredPCA(NamedTuple):
     record: dict[str, Any]
 
 
-def load_pca(reference: AnnData, settings: dict[str, Any]) -> StoredPCA:
-    """What new cells need of a reference's PCA."""
-    again, record = "Run `scp.pp.pca` on the reference.", read_record(reference, "pca")
+def load_pca(adata: AnnData, whose: str = "AnnData") -> StoredPCA:
+    again, record = f"Run `scp.pp.pca` on the {whose}.", read_record(adata, "pca")
     places = [Place("varm", key) for key in DEFAULT_KEYS.values()]
-    own = listed(reference, "pca").get("pca", [])
-    stored = sorted((p for p in places if exists(reference, p)), key=lambda p: p not in own)
+    own = listed(adata, "pca").get("pca", [])
+    stored = sorted((p for p in places if exists(adata, p)), key=lambda p: p not in own)
     if not record or not stored:
-        raise ValueError(f"The reference has no PCA. {again}")
-    if "fit_id" not in record or "pca_center" not in keys(reference, "var"):
-        raise ValueError(
-            f"The reference's PCs were overwritten, or made by something else. {again}"
-        )
-    if record["fit_id"] != settings["fit_id"]:
-        raise ValueError(f"The reference's PCs belong to an earlier fit than its model. {again}")
-    if record["regress_out"]:
-        raise ValueError(
-            "The reference's PCA used `regress_out`, which new cells cannot follow. "
-            "Run `scp.pp.pca(reference, regress_out=None)`."
-        )
-    center = read(reference, Place("var", "pca_center")).to_numpy(float)
+        raise ValueError(f"The {whose} has no PCA. {again}")
+    if "fit_id" not in record or "pca_center" not in keys(adata, "var"):
+        raise ValueError(f"The {whose}'s PCs were overwritten, or made by something else. {again}")
+    if record["fit_id"] != read_record(adata, "nb")["fit_id"]:
+        raise ValueError(f"The {whose}'s PCs belong to an earlier fit than its model. {again}")
+    center = read(adata, Place("var", "pca_center")).to_numpy(float)
     genes = np.flatnonzero(~np.isnan(center))
     if len(genes) != record["n_genes"]:
-        raise ValueError(f"Genes that its PCA used have been dropped from the reference. {again}")
-    if settings["size_factors"] == SELECTED_GENES:  # Format 1 kept these depths in the model.
-        record["depth_scale"] = 1.0
-    loadings = np.asarray(in_memory(read(reference, stored[0])), np.float64)
+        raise ValueError(f"Genes that its PCA used have been dropped from the {whose}. {again}")
+    loadings = np.asarray(in_memory(read(adata, stored[0])), np.float64)
     return StoredPCA(genes, loadings[genes], center[genes], record)

@@ -58,6 +58,15 @@ class ModelRecord:
     settings: dict[str, Any]  # at least "method", "use" and "n_columns"
     entries: Changes  # further `nb_*` entries that it needs, among them the totals of the counts
 
+    @classmethod
+    def of_stored(cls, adata: AnnData, fitted: "LoadedModel") -> "ModelRecord":
+        """To store another model of the same counts, and with the same recipe."""
+        further = "nb_total", "nb_column", "nb_batch", "nb_mask", "nb_regressors"
+        places = map(Place.of, fitted.settings["entries"])
+        entries = {place: in_memory(read(adata, place)) for place in places if place.key in further}
+        entries = {p: v.to_numpy() if isinstance(v, pd.Series) else v for p, v in entries.items()}
+        return cls(fitted.model, fitted.settings, entries)
+
     @cached_property
     def _arrays(self) -> Changes:
         model, is_split = self.model, bool(self.settings.get("split_by"))
@@ -111,11 +120,12 @@ class ModelRecord:
         return record
 
     def results(self, adata: AnnData) -> list[Result]:
-        """The model, and the end of the default residuals and check if those are of other cells."""
+        """The model. An integration ends, as do default residuals and checks of other cells."""
         ids = pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), [self.id])
         entries = {Place("obs", "nb_fit_id"): ids, **self.entries, **self._arrays}
         in_use = [self.settings.get(key) for key in ("use", "mean", "entry_dispersion")]
         results = [Result("model", "nb", self.record, entries, in_use)]
+        results += [Result("integration", key, None) for key in listed(adata, "integration")]
         # Some records count the empty cells, and some do not.
         least = min(np.count_nonzero(entries[Place("obs", "nb_total")]), self.model.n_cells)
         for kind, key in (("residuals", "pearson_residuals"), ("check", "fit_check")):

@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from .._kernels import counts as checks
 from .._kernels.compilation import Array
 from .._kernels.products import add_product
 from .._kernels.sparse import SparseRows
 from .iteration import EntryError, Pass, Summary
-from .matrices import Matrix
-from .parts import Block, as_dense, as_sparse, frozen, sparse_rows, take
+from .matrices import Matrix, open_matrix
+from .parts import Block, as_dense, as_sparse, frozen, sparse_rows, take, to_scipy
 from .passes import add_fingerprints, guarded_rows, run
 
 
@@ -109,6 +110,15 @@ def _add_depths(block: Block, summary: Summary) -> None:
     add_product(counts, np.ones((counts.n_columns, 1)), depths)
 
 
+def _keep_cells(cells: Array, block: Block, summary: Summary) -> None:
+    counts, own = (
+        block.parts[0],
+        cells[slice(*np.searchsorted(cells, (block.rows.start, block.rows.stop)))],
+    )
+    rows = take(counts, np.arange(counts.n_columns), own - block.rows.start)
+    summary.keep("cells", block.rows, to_scipy(rows))
+
+
 @dataclass(frozen=True)
 class Counts:
     """A count matrix, with any `parameter_matrices` of the same shape, such as supplied means.
@@ -188,6 +198,12 @@ class Counts:
             Pass("Reading counts", _add_depths), split=np.zeros(self.n_cells, np.int32)
         )
         return summary["depths"][:, 0], summary["gene totals"][0]
+
+    def of_cells(self, cells: Array) -> "Counts":
+        """A copy in memory of some cells, which are in ascending order."""
+        pieces = self.run(Pass("Reading counts", partial(_keep_cells, cells))).pieces("cells")
+        matrix = open_matrix(sparse.vstack([piece for _, piece in pieces]), self.matrix.place)
+        return Counts(matrix, self.n_threads, Reader(matrix.place, allow_fractional=True))
 
     def lazy(self, make: Callable[[Block], Any], checked: Summary, meta: Any) -> Any:
         """A Dask array of `make(block)` that raises if the counts are no longer those `checked`."""

@@ -78,12 +78,15 @@ def as_dense(part: Part) -> Array:
     return frozen(dense)
 
 
-def add_cross(left: SparseRows, right: Part, weights: Array, cross: Array, squares: Array) -> None:
-    """Add leftᵀ·W·right to `cross`, and the weighted squares of right's columns to `squares`."""
-    if isinstance(right, SparseRows):
-        products.add_sparse_cross(left, right, frozen(weights), cross, squares)
-    else:
-        products.add_dense_cross(left, right, frozen(weights), cross, squares)
+def add_cross(
+    left: SparseRows, right: Part, cross: Array, squares: Any = (), weights: Array | None = None
+) -> None:
+    """Add leftᵀ·W·right to `cross`, and the weighted squares of its columns to any `squares`."""
+    weights = frozen(np.ones(len(left.indptr) - 1) if weights is None else weights)
+    add: Any = (
+        products.add_sparse_cross if isinstance(right, SparseRows) else products.add_dense_cross
+    )
+    add(left, right, weights, cross, np.asarray(squares, np.float64))
 
 
 def width_of(part: Part) -> int:

@@ -152,6 +152,11 @@ def serial_blas() -> Iterator[None]:
                 _set_blas_threads(original)
 
 
+def limited_openmp(n_threads: int) -> Any:
+    """For scikit-learn's neighbour search, which must be loaded by now."""
+    return ThreadpoolController().limit(limits=n_threads, user_api="openmp")
+
+
 @contextmanager
 def thread_pool(n_threads: int) -> Iterator[ThreadPoolExecutor]:
     """On leaving, work that has not begun is dropped."""

@@ -23,7 +23,7 @@ def add_sparse_cross(
     """cross += leftᵀ W right, and squares += the diagonal of rightᵀ W right."""
     for cell in range(len(weights)):
         genes, values = row(right, cell)
-        for entry in range(len(genes)):
+        for entry in range(len(genes) if len(squares) else 0):
             value = np.float64(values[entry])
             squares[genes[entry]] += weights[cell] * value * value
         columns, factors = row(left, cell)
@@ -43,7 +43,7 @@ def add_dense_cross(
         strip_squares = squares[start:stop]
         for cell in range(len(weights)):
             values, weight = right[cell, start:stop], weights[cell]
-            for gene in range(len(values)):
+            for gene in range(len(strip_squares)):
                 value = np.float64(values[gene])
                 strip_squares[gene] += weight * value * value
             for term in range(left.indptr[cell], left.indptr[cell + 1]):

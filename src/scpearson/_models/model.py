@@ -1,6 +1,7 @@
 """What a model is to the later steps: a mean and a variance for every entry."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
@@ -132,6 +133,10 @@ class Model(ABC):
         """In each split: the means follow from depth alone."""
         return False
 
+    def with_shared_rates(self) -> Any:
+        """The same model without a design, if all cells share a rate for each gene. Or None."""
+        return None
+
     def mean_counts(self, observed: Array) -> Array:
         """Each gene's mean μ, given its mean count. A fit makes the two equal."""
         return observed
@@ -157,6 +162,11 @@ class Model(ABC):
     @cached_property
     def cells_by_split(self) -> list[Array]:
         return members(np.where(self.size_factors > 0, self.split, -1), self.n_splits)
+
+    def chunks_of_splits(self) -> Iterator[tuple[int, Array]]:
+        """Each split with its cells, a few at a time."""
+        for split, cells in enumerate(self.cells_by_split):
+            yield from ((split, cells[at : at + 2**14]) for at in range(0, len(cells), 2**14))
 
     @property
     def cells_per_split(self) -> Array:

@@ -167,9 +167,8 @@ class Regression(Model):
         fields = {n: array[old] for n in per_split if (array := getattr(self, n)) is not None}
         return replace(self, split=split, coefficients=coefficients, factors=factors, **fields)
 
-    def without_design(self) -> Self | None:
-        """The same model as a rate per gene, if it has no batches or covariates."""
-        if self.n_splits > 1:
+    def with_shared_rates(self) -> Self | None:
+        if self.n_splits > 1 and self.factors is None:
             return None
         if self.design is None:
             return self

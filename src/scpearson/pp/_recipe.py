@@ -1,13 +1,17 @@
+from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 from anndata import AnnData
 
 from .._anndata import arguments, writing
-from .._anndata.embedding import default_key, embed
+from .._anndata.embedding import default_key, embed, load_pca
 from .._anndata.entries import open_counts
 from .._anndata.fitting import fit, read_fit_settings
 from .._anndata.flavors import FLAVORS, Steps
 from .._anndata.guards import public
+from .._anndata.integrating import integrated
+from .._anndata.schema import ModelRecord, load_fit, mean_counts
 from .._anndata.selection import select
 from .._models import METHODS
 
@@ -19,6 +23,7 @@ def recipe(
     flavor: Literal["recommended", "scanpy", "seurat"] = "recommended",
     use: Any = "X",
     batch: Any = None,
+    integrate: bool = False,
     size_factors: Any = None,
     theta: Any = None,
     amplification: Any = None,
@@ -49,9 +54,11 @@ def recipe(
     use
         Where the raw counts are: ``"X"``, ``"layers.counts"`` or ``"raw"``.
     batch
-        An obs column, or a list of them. Genes are selected within batches, and batch differences
-        stay in the PCs. ``"seurat"`` removes them: it fits and centres each batch on its own, and
+        An obs column, or a list of them. Genes are selected within batches. Without ``integrate``,
+        batch differences stay in the PCs. ``"seurat"`` fits and centres each batch on its own, and
         embeds only the selected genes that are seen in 5 cells of every batch.
+    integrate
+        With ``batch``: end with :func:`integrate`, which removes the differences between batches.
     size_factors
         An obs column or an array. By default each cell's total count.
     theta
@@ -93,6 +100,8 @@ def recipe(
             f"flavor={flavor!r} estimates θ. Only 'recommended' and 'scanpy' take `theta` and "
             "`amplification`."
         )
+    if arguments.flag(integrate, "integrate") and (batch is None or rules.embeds_by_batch):
+        raise ValueError("integrate=True needs `batch`, and another flavor than 'seurat'.")
     given = dict(batch=batch, mask=mask, clip=clip, n_top_genes=n_top_genes, denoise=denoise)
     given = {name: value for name, value in given.items() if value is not None}
     steps = Steps(flavor).updated(adata, n_comps=n_comps, regress_out=regress_out, **given)
@@ -105,9 +114,65 @@ def recipe(
 
     fitted, record = fit(adata, counts, settings, batches)
     selection = select(adata, fitted, steps)
-    embedding = embed(
-        fitted, selection.genes, steps, "highly_variable", selection.table["means"].to_numpy()
-    )
+    record, genes = steps.stored_with(record), selection.genes
+    summary: list[writing.Result] = []
+    if integrate:  # It needs the genes of a PCA, but not the PCA itself.
+        fitted, record, *summary = integrated(adata, fitted, record, genes, batches)
+        selection.record["fit_id"] = record.id  # Within batches, the variances are its own too.
+    means = selection.table["means"].to_numpy()
+    embedding = embed(adata, fitted, genes, steps, "highly_variable", means)
+    pca = embedding.results(adata, default_key())
+    writing.write(adata, *record.results(adata), *summary, selection.result(), *pca)
 
-    model = steps.stored_with(record).results(adata)
-    writing.write(adata, *model, selection.result(), *embedding.results(adata, default_key()))
+
+@public
+def integrate(adata: AnnData, batch: Any, *, use: Any = None, n_jobs: int | None = None) -> None:
+    """Give each batch its own gene rates, from matched cells, and compute the PCA again.
+
+    The result is an ordinary model, so residuals, their variances, corrected counts and the fit
+    check are all net of batch effects. **Whatever differs between the batches in all cell types is
+    removed, a treatment too.** Batches that share few cell states with the others are corrected
+    little, with a warning. A batch of under 10 cells keeps the common rates.
+
+    Replaces the model, and the PCA under the settings that it had. ``varm["nb_factors"]`` holds
+    what was removed, as genes × batches, and ``uns["integration"]["batches"]`` says how well each
+    batch was ``matched``, from 0 to 1. :doc:`/samples` has the method.
+
+    Parameters
+    ----------
+    adata
+        After :func:`recipe`, or :func:`fit_nb` and :func:`pca`, with one rate for each gene.
+    batch
+        An obs column, or a list of them.
+    use
+        Where the counts are, if they have moved since the fit.
+    n_jobs
+        Threads. By default, all the cores that this process may use.
+
+    Examples
+    --------
+    >>> import scpearson as scp
+    >>> adata = scp.datasets.simulate(n_cells=400, n_genes=500, n_groups=3, rng=0)
+    >>> adata.obs["sample"] = ["a", "b"] * 200
+    >>> scp.pp.recipe(adata, batch="sample")
+    >>> scp.pp.integrate(adata, "sample")
+    >>> adata.varm["nb_factors"].shape
+    (500, 2)
+    """
+    writing.require_writable(adata)
+    if batch is None:
+        raise ValueError("`batch` must name the obs column that labels the samples.")
+    batches = arguments.read_labels(adata, batch, "batch")
+    fitted = load_fit(adata, use, n_jobs, reuse_model=False).cached()
+    pca, steps = load_pca(adata), Steps.of_recipe(adata, fitted.settings)
+    if not pca.record["regress_out"]:
+        steps = replace(steps, regress_out=None)
+    elif pca.record["regress_out"] != getattr(steps.regress_out, "text", ""):
+        raise ValueError("Integrate first, and then run `scp.pp.pca` with `regress_out`.")
+    clip, denoise = float(np.max(pca.record["clip"])), "denoise" in pca.record
+    steps = replace(steps, n_comps=pca.loadings.shape[1], clip=clip, denoise=denoise)
+    record = ModelRecord.of_stored(adata, fitted)
+    fitted, record, summary = integrated(adata, fitted, record, pca.genes, batches)
+    mask_name = pca.record["params"].get("mask_var") or ""
+    embedding = embed(adata, fitted, pca.genes, steps, mask_name, mean_counts(adata, fitted))
+    writing.write(adata, *record.results(adata), summary, *embedding.results(adata, default_key()))

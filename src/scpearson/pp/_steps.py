@@ -317,7 +317,7 @@ def pca(
     mask_name = mask_name if mask_name in places.keys(adata, "var") else ""
     genes = read_mask(adata, mask)
     genes = among_genes(adata, genes) if mask is None else genes
-    embedding = embed(fitted.cached(), genes, steps, mask_name, mean_counts(adata, fitted))
+    embedding = embed(adata, fitted.cached(), genes, steps, mask_name, mean_counts(adata, fitted))
     if out is True:
         variances = embedding.record["variance"], embedding.record["variance_ratio"]
         return PCAResult(embedding.scores, embedding.loadings, *variances)

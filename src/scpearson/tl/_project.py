@@ -26,7 +26,7 @@ _TOTALS = "", schema.GENE_EXPRESSION_TOTAL, schema.SELECTED_GENES  # as sources 
 
 def _rate_per_gene(reference: AnnData, settings: dict[str, Any]) -> Regression:
     if "mean" not in settings and (
-        model := schema.load_regression(reference, settings).without_design()
+        model := schema.load_regression(reference, settings).with_shared_rates()
     ):
         return model
     raise ValueError(
@@ -177,7 +177,16 @@ def project(
     """
     require_anndata(reference)
     settings = schema.load_settings(reference)
-    model, pca = _rate_per_gene(reference, settings), load_pca(reference, settings)
+    model, pca = _rate_per_gene(reference, settings), load_pca(reference, "reference")
+    if pca.record["regress_out"]:
+        raise ValueError(
+            "The reference's PCA used `regress_out`, which new cells cannot follow. "
+            "Run `scp.pp.pca(reference, regress_out=None)`."
+        )
+    if (
+        settings["size_factors"] == schema.SELECTED_GENES
+    ):  # Format 1 kept these depths in the model.
+        pca.record["depth_scale"] = 1.0
     if out is not True:
         own = "X_pca", default_key()
         key = writing.destination(query, out or default_key(), "out", ("obsm",), own=own).key
