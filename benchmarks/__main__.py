@@ -8,7 +8,7 @@ import pandas as pd
 
 import scpearson as scp
 
-from . import accuracy, data, denoising, integration, peers, scale, showcase, sweep
+from . import accuracy, data, denoising, integration, peers, projection, scale, showcase, sweep
 
 SUITES = {
     "residuals": peers.residuals,
@@ -26,7 +26,9 @@ SUITES = {
     "integration": integration.studies,
     "integration_by_study": integration.by_study,
     "integration_cases": integration.special_cases,
-    "transfer": showcase.label_transfer,
+    "transfer": projection.label_transfer,
+    "ingest": projection.ingest,
+    "novelty": projection.novelty,
     "umaps": showcase.umaps,
     "atlas": scale.atlas,
     "million": scale.million,

@@ -1,13 +1,10 @@
-"""The README's figure, and label transfer beside scanpy's."""
+"""The README's figure."""
 
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import scanpy as sc
 from anndata import AnnData
-from sklearn.neighbors import KNeighborsClassifier
-
-import scpearson as scp
 
 from .accuracy import N_CELLS, Rows, draw, label_codes, log1p_scores, recipe_scores, vote_accuracy
 
@@ -36,20 +33,3 @@ def umaps() -> Rows:
         )
         yield {"Method": name, "Votes": votes}
     plt.savefig(FIGURE, dpi=90)
-
-
-def label_transfer() -> Rows:
-    adata = draw("pbmc3k", None)
-    adata.layers["counts"] = adata.X.copy()
-    sc.pp.normalize_total(adata)
-    sc.pp.log1p(adata)
-    reference, query = adata[::2].copy(), adata[1::2].copy()
-    scp.pp.recipe(reference, use="counts")
-    sc.pp.neighbors(reference)
-    voters = KNeighborsClassifier(15).fit(reference.obsm["X_pca"], reference.obs["label"])
-    ingested = sc.tl.ingest(query, reference, embedding_method="pca", inplace=False)
-    for name, scores in (
-        ("`scp.tl.project`", scp.tl.project(query, reference, use="counts", out=True)),
-        ("`sc.tl.ingest`", ingested.obsm["X_pca"]),
-    ):
-        yield {"Method": name, "Labels right": f"{voters.score(scores, query.obs['label']):.0%}"}

@@ -187,3 +187,20 @@ def test_values_that_would_mislead_are_refused(adata):
         fit(wrap([[1e155], [2e155], [3e155]]))
     with pytest.raises(ValueError, match="Every value in X is missing"):
         fit(wrap([[np.nan], [np.nan]]))
+
+
+@pytest.mark.parametrize("origin", [0, 20240101])
+def test_coefficients_give_the_fitted_values(origin):
+    rng = np.random.default_rng(0)
+    values, group, day = rng.normal(size=(12, 4)), np.arange(12) % 3, rng.integers(9, size=12)
+    values[group == 2, 1] = np.nan
+    adata = wrap(values, group=group.astype(str), day=day + origin, again=1.0 * (group == 1))
+    keywords = {"mask": np.arange(4) < 3, "residuals_out": "left", "dtype": "float64"}
+    scp.tl.residual_variance(adata, design="~ group + day + again", **keywords)
+    found = adata.varm["lm_coefficients"]
+    aliased = [[0, 0, 0, 0, 1], [0, 0, 1, 0, 1], [0, 0, 0, 0, 1], [1, 1, 1, 1, 1]]
+    np.testing.assert_array_equal(np.isnan(found), aliased)
+    expected = np.linalg.lstsq(np.c_[np.ones(12), group == 1, group == 2, day], values[:, 0])[0]
+    np.testing.assert_allclose(found[0, 1:4], expected[1:], rtol=1e-8)
+    fitted = adata.obsm["lm_design"] @ np.nan_to_num(found).T
+    np.testing.assert_allclose((values - fitted)[:, :3], adata.layers["left"][:, :3], atol=1e-7)

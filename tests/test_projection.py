@@ -59,11 +59,13 @@ def test_own_size_factors_are_required(adata):
     assert_residuals(project(adata, reference, size_factors="area"), reference.obsm["X_pca"], 1e-4)
 
 
-@pytest.mark.parametrize("fit", [{"split_by": "batch"}, {"method": "glm", "design": "~ age"}])
+@pytest.mark.parametrize(
+    "fit", [{"method": "sct_v1", "split_by": "batch"}, {"method": "glm", "design": "~ age"}]
+)
 def test_other_models_are_refused(adata, reference, fit):
     scp.pp.fit_nb(reference, **fit)
     scp.pp.pca(reference)
-    with refused(adata, "no batches or covariates"):
+    with refused(adata, "no covariates"):
         scp.tl.project(adata, reference)
 
 

@@ -73,14 +73,14 @@ def _scores(plain: Array, pca: Components, denoiser: Denoiser, model: Regression
     return denoiser.apply(without_factors(plain, pca, model), model.depths)
 
 
-def _how_well(distances: Array, signal: float, removed: Array, n_cells: int) -> float:
-    """Either most of a batch's matches are close, or little was removed beside its own signal.
+def how_little_removed(change: float, signal: float) -> float:
+    """From 0 to 1. A squared `change` that dwarfs a batch's own variance is more likely a type."""
+    return (1 + max(change, 0) / (signal + 1e-12)) ** -2
 
-    If neither holds, what was removed is more likely a cell type. `removed` is the change in each
-    gene's sum of residuals, and noise alone would give it a variance of `n_cells`.
-    """
-    change = max(np.sum(removed**2 - n_cells), 0) / n_cells**2
-    return max(1 / (1 + (np.median(distances) / _FAR) ** 4), (1 + change / (signal + 1e-12)) ** -2)
+
+def trust_in(matched: Array) -> Array:
+    """The power to which each batch's factors are applied."""
+    return np.nan_to_num(np.clip(2 * matched / WELL_MATCHED - 1, 0, 1))
 
 
 def estimate_factors(
@@ -95,26 +95,27 @@ def estimate_factors(
     if len(np.unique(batch)) < 2:
         return model, matched
     drawn, counts = counts.select(genes).of_cells(sample), counts.without_checks()
-    narrow, sizes = model.select(genes), model.size_factors[sample]
+    narrow = model.select(genes)
     for turn, spread in enumerate([*SPREADS, None]):
-        local = replace(narrow, size_factors=sizes, split=batch)
+        local = narrow.of_cells(sample)
         pca = principal_components(drawn, local, Design.intercept(len(sample)), _N_COMPS)
         denoiser = Denoiser.estimate(pca, local, totals[genes] / model.n_cells)
         scores = _scores(pca.scores.copy(), pca, denoiser, local)
         if turn == 0:
             before = residual_moments(drawn, local).residuals[0]
         if spread is not None:
-            matches = match(scores, batch, partners(batch, sizes))
+            matches = match(scores, batch, partners(batch, local.size_factors))
             weights = matches.by_cell(spread)
             narrow = _with_totals(narrow, _factors(drawn, local, weights), totals[genes])
 
     removed, own_cells = before - residual_moments(drawn, local).residuals[0], local.cells_by_split
     for split, own in enumerate(members(batch[matches.cell], model.n_splits)):
         if len(own):
-            signal = pca.scores[own_cells[split]].var(axis=0) @ denoiser.signal_share
-            matched[split] = _how_well(
-                matches.distance[own], signal, removed[split], len(own_cells[split])
-            )
+            cells = own_cells[split]
+            signal = float(pca.scores[cells].var(axis=0) @ denoiser.signal_share)
+            change = np.sum(removed[split] ** 2 - len(cells)) / len(cells) ** 2  # less its noise
+            closeness = 1 / (1 + (np.median(matches.distance[own]) / _FAR) ** 4)
+            matched[split] = max(closeness, how_little_removed(change, signal))
     matched = np.minimum(matched, np.sort(np.nan_to_num(matched))[-2])  # It takes two to match.
 
     # Every cell counts as the nearest sampled cell of its batch does.
@@ -128,6 +129,5 @@ def estimate_factors(
             if len(own := own_cells[split]):
                 stand_in[cells] = own[nearest(points[own], normalize(everyone[cells]), 1)[:, 0]]
     weights = sparse.vstack([weights, 0 * weights[:1]], format="csr")
-    trust = np.nan_to_num(np.clip(2 * matched / WELL_MATCHED - 1, 0, 1))
-    factors = _factors(counts, model, weights[stand_in]) ** trust[:, None]
+    factors = _factors(counts, model, weights[stand_in]) ** trust_in(matched)[:, None]
     return _with_totals(model, factors, totals), matched

@@ -41,7 +41,7 @@ class LinearFit(NamedTuple):
     rss: Array
     n_observed: Array
     rank: Array
-    coefficients: Array  # genes × columns of the centred design
+    coefficients: Array  # genes × columns of the centred design; NaN where aliased
     orthogonality: Array  # the largest |xᵀWe| / (‖x‖ ‖y‖) over the design's columns
 
 
@@ -80,7 +80,7 @@ def _fit_jointly(
         rss,
         np.full(n_genes, np.count_nonzero(weights)),
         np.full(n_genes, shared.rank),
-        coefficients.T.copy(),
+        np.where(shared.kept, coefficients.T, np.nan),
         orthogonality.max(axis=0, initial=0),
     )
     return fit, ~complete | (rss < _CANCELLATION * shared.condition * squares)
@@ -108,7 +108,9 @@ def _fit_gene_by_gene(
     weights = np.where(missing, 0.0, cell_weights if weights is None else weights)
     values[missing] = 0
     rank, rss, coefficients = design.fit_each(weights, values)
-    cross = design.matrix.T @ (weights.T * (values.T - design.matrix @ coefficients.T))
+    cross = design.matrix.T @ (
+        weights.T * (values.T - design.matrix @ np.nan_to_num(coefficients).T)
+    )
     norms = np.sqrt(design.matrix.power(2).T @ weights.T)
     orthogonality = _scaled(cross, norms, np.einsum("gc,gc,gc->g", weights, values, values))
     return LinearFit(
@@ -166,7 +168,7 @@ def linear_residuals(
 ) -> Any:
     """y − Xβ, and NaN where a value or its weight is missing."""
     matrices, columns = map(list, zip(*response.sources, strict=True))
-    negated = np.ascontiguousarray(-fit.coefficients.T)
+    negated = np.ascontiguousarray(-np.nan_to_num(fit.coefficients).T)
     centred = design.centred.design
     make = partial(_residual_block, centred, negated, response.cell_weights, columns, layout)
     if lazy:

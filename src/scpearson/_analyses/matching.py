@@ -26,16 +26,19 @@ def evenly(items: Array, count: int) -> Array:
     return items[((np.arange(count) + 0.5) * len(items) / count).astype(int)]
 
 
+def by_depth(size_factors: Array, names: pd.Index, cells: Array) -> Array:
+    """The `cells` in an order that does not depend on theirs: names break ties."""
+    keys = pd.util.hash_array(names[cells].to_numpy(object), categorize=False)
+    return cells[np.lexsort((keys, size_factors[cells]))]
+
+
 def sample_cells(model: Model, names: pd.Index) -> Array:
-    """As many from each split as the bounds allow, evenly over depth. Names break ties."""
+    """As many from each split as the bounds allow, evenly over depth."""
     splits = [cells for cells in model.cells_by_split if len(cells) >= N_NEIGHBOURS]
     quotas = np.arange(N_NEIGHBOURS, MOST_PER_BATCH + 1)
     sizes = np.minimum.outer(quotas, [len(cells) for cells in splits]).sum(axis=1)
     quota = int(quotas[sizes <= MOST_CELLS].max(initial=N_NEIGHBOURS))
-    keys = np.array(
-        [pd.util.hash_array(names.to_numpy(object), categorize=False), model.size_factors]
-    )
-    chosen = [evenly(cells[np.lexsort(keys[:, cells])], quota) for cells in splits]
+    chosen = [evenly(by_depth(model.size_factors, names, cells), quota) for cells in splits]
     return np.sort(np.concatenate([np.empty(0, int), *chosen]))
 
 

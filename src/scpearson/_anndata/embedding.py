@@ -22,6 +22,7 @@ from .schema import GENE_EXPRESSION_TOTAL, LoadedModel, collapsed
 from .writing import Changes, Result, listed
 
 DEFAULT_KEYS = {"X_pca": "PCs", "pca": "pca"}  # of obsm and varm, in scanpy 1 and 2
+NOVELTY = Place("obs", "novelty")
 
 
 def default_key() -> str:
@@ -40,11 +41,16 @@ def spellings(adata: AnnData, key: str) -> list[str]:
 
 
 def _without_projection(adata: AnnData, key: str) -> list[Result]:
-    """Removes the record of a projection whose coordinates are being replaced."""
+    """Ends the record of a projection whose coordinates are being replaced. Novelty still holds."""
     projected = read_record(adata, "projection").get("key", "X_pca")
     replaced = projected == key or {projected, key} <= set(DEFAULT_KEYS)
-    is_ours = "projection" in listed(adata, "projection")
-    return [Result("projection", "projection", None)] if replaced and is_ours else []
+    if not replaced or (entries := listed(adata, "projection").get("projection")) is None:
+        return []
+    kept = {place: read(adata, place) for place in entries if exists(adata, place)}
+    return [
+        Result("projection", "projection", None),
+        Result("projection", "novelty", {} if kept else None, kept),
+    ]
 
 
 class Embedding(NamedTuple):

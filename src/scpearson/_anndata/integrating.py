@@ -6,11 +6,30 @@ from anndata import AnnData
 
 from .._blocks.resources import limited_openmp, require_memory, warn
 from .._kernels.compilation import Array
+from .._models.model import Model
 from .arguments import Labels, amplification_by_batch
 from .flavors import FLAVORS
 from .places import Place
 from .schema import LoadedModel, ModelRecord
 from .writing import Result
+
+
+def require_room_for_batches(n_batches: int, n_genes: int) -> None:
+    size = 400 * n_batches * n_genes
+    require_memory(size, f"Integrating {n_batches:,} batches", "Merge some, or drop genes.")
+
+
+def batch_table(model: Model, matched: Array, names: list[str], key: str) -> pd.DataFrame:
+    """For the record in `uns[key]`. Warns of the batches that were poorly matched."""
+    from .._analyses.integration import WELL_MATCHED
+
+    if len(poor := [names[at] for at in np.flatnonzero(matched < WELL_MATCHED)]):
+        warn(
+            f"These batches were poorly matched: {', '.join(map(repr, poor))}. They share few "
+            "cell states with the rest, so their effects cannot be told from their cell types, "
+            f"and they were corrected little. See `uns[{key!r}]`."
+        )
+    return pd.DataFrame({"n_cells": model.cells_per_split, "matched": matched}, names)
 
 
 def integrated(
@@ -26,8 +45,7 @@ def integrated(
             "`split_by`, a design, supplied means or flavor='seurat' with `batch`. Run "
             "`scp.pp.recipe(adata, batch=..., integrate=True)`."
         )
-    size = 400 * len(batch.names) * adata.n_vars
-    require_memory(size, f"Integrating {len(batch.names):,} batches", "Merge some, or drop genes.")
+    require_room_for_batches(len(batch.names), adata.n_vars)
     amplification_by_batch(model.amplification[model.split], batch)  # Each must have only one.
     model = model.with_factors(np.ones((len(batch.names), adata.n_vars)), batch.codes)
     clipped = model.clipped_at(FLAVORS["recommended"].pca_clip(model.n_cells))
@@ -35,15 +53,9 @@ def integrated(
     with limited_openmp(fitted.counts.n_threads):
         sample = sample_cells(model, adata.obs_names)
         found, matched = estimate_factors(fitted.counts, clipped, totals, genes, sample)
-    if len(poor := [batch.names[at] for at in np.flatnonzero(matched < WELL_MATCHED)]):
-        warn(
-            f"These batches were poorly matched with the others: {', '.join(map(repr, poor))}. "
-            "They share few cell states, so their effects cannot be told from their cell types, "
-            "and they were corrected little. See `uns['integration']`."
-        )
     notes = {"split_by": batch.source, "splits": batch.names, "shifted": matched >= WELL_MATCHED}
     record = ModelRecord(found.clipped_at(model.clip), record.settings | notes, record.entries)
-    table = pd.DataFrame({"n_cells": model.cells_per_split, "matched": matched}, batch.names)
+    table = batch_table(model, matched, batch.names, "integration")
     summary = {"batch": batch.source, "batches": table, "n_matched_cells": len(sample)}
     return (
         LoadedModel(fitted.counts.without_checks(), record.model, record.record),

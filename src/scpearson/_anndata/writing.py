@@ -17,7 +17,7 @@ from .places import Place, exists, in_memory, parse, read_record
 
 Changes: TypeAlias = dict[Place, Any]  # None removes an entry
 
-_RESERVED = "nb", "hvg", "pca", "PCs", "lm", "projection", "fit_check", "integration"
+_RESERVED = "nb", "hvg", "pca", "PCs", "lm", "projection", "fit_check", "integration", "novelty"
 _OUR_NAMES = {
     "model": "uns.nb obs.nb_* var.nb_* obsm.nb_* varm.nb_*",
     "residuals": "*.pearson_residuals*",

@@ -126,7 +126,7 @@ def factorise(design: Grouped, weights: Array) -> Factorisation:
 
 @kernel
 def _solve(design: Grouped, qr: Factorisation, values: Array, coefficients: Array) -> float:
-    """Write the coefficients, 0 where aliased, and return the residual sum of squares."""
+    """Write the coefficients, NaN where aliased, and return the residual sum of squares."""
     between, within = np.zeros(qr.basis.shape[1]), np.empty(len(values))
     _split_by_group(values, design.group, qr.weights, qr.group_weights, between, within)
     total = dot(between, between) + dot(within, within)
@@ -137,6 +137,8 @@ def _solve(design: Grouped, qr: Factorisation, values: Array, coefficients: Arra
             coefficients[column] /= qr.triangle[column, column]
             for earlier in range(column):
                 coefficients[earlier] -= qr.triangle[column, earlier] * coefficients[column]
+        else:
+            coefficients[column] = np.nan
     rss = dot(between, between) + dot(within, within)
     return rss if rss > _ROUNDING**2 * total else 0.0
 

@@ -146,11 +146,10 @@ class Design:
         weights = np.ascontiguousarray(weights, np.float64)
         pattern = np.einsum("gc,c->g", weights, np.random.default_rng(0).random(weights.shape[1]))
         values = np.empty((0, 0)) if values is None else values
-        design, transform = self.centred
         rank, rss, coefficients = kernels.fit_each(
-            design.grouped, values, weights, np.argsort(pattern)
+            self.centred.design.grouped, values, weights, np.argsort(pattern)
         )
-        return rank, rss, (transform @ coefficients.T).T
+        return rank, rss, self.centred.uncentred(coefficients)
 
 
 class Centred(NamedTuple):
@@ -159,6 +158,11 @@ class Centred(NamedTuple):
 
     design: Design
     transform: sparse.csr_array  # columns × columns
+
+    def uncentred(self, coefficients: Array) -> Array:
+        """Genes × columns. NaN marks an aliased column, before and after."""
+        found = (self.transform @ np.nan_to_num(coefficients).T).T
+        return np.where(np.isnan(coefficients) & (found == 0), np.nan, found)
 
 
 def _origins(matrix: sparse.csr_array) -> Array:

@@ -1,7 +1,7 @@
 """A model whose means follow from coefficients."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -167,6 +167,10 @@ class Regression(Model):
         fields = {n: array[old] for n in per_split if (array := getattr(self, n)) is not None}
         return replace(self, split=split, coefficients=coefficients, factors=factors, **fields)
 
+    def of_cells(self, cells: Array) -> Self:
+        """Of a model without a design."""
+        return replace(self, size_factors=self.size_factors[cells], split=self.split[cells])
+
     def with_shared_rates(self) -> Self | None:
         if self.n_splits > 1 and self.factors is None:
             return None
@@ -179,3 +183,18 @@ class Regression(Model):
         if self.absent is not None:
             coefficients = np.where(self.absent[:, :1], -np.inf, coefficients)
         return replace(self, coefficients=coefficients, design=None, levels=None, absent=None)
+
+
+def pooled(model: Regression) -> Regression:
+    """One split for all cells, from a model without a design: the mean rate, φ and floor."""
+    one = np.zeros(len(model.split), np.int32)
+    if model.n_splits == 1:
+        return model
+    average = partial(np.average, axis=0, weights=model.cells_per_split, keepdims=True)
+    fields = {"phi": average(model.phi), "floor": average(model.floor)}
+    fields["amplification"] = model.amplification.min(keepdims=True)
+    if model.factors is None:
+        with np.errstate(divide="ignore"):
+            fields["coefficients"] = np.log(average(np.exp(model.coefficients)))
+    shared = model.with_factors(np.ones((1, model.n_genes)), one)
+    return replace(shared, size_factors=model.depths, factors=None, **fields)

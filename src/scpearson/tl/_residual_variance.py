@@ -3,6 +3,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from .._analyses import linear
 from .._analyses.linear import BAD_WEIGHT, Response
@@ -11,6 +12,7 @@ from .._anndata import arguments, writing
 from .._anndata.designs import read_design
 from .._anndata.entries import Entries, among_genes, read_entries, read_mask, read_matrix
 from .._anndata.guards import public
+from .._anndata.places import Place
 from .._blocks.passes import choose_lazy
 from .._blocks.resources import count_threads, warn
 from .._kernels.compilation import Array
@@ -61,6 +63,8 @@ def residual_variance(
     own n and rank. Writes ``lm_variance``, ``lm_df``, ``lm_rank`` and ``lm_rss`` to var, and
     ``uns["lm"]`` with the design's ``columns``, its ``rank``, the ``aliased`` columns, and
     ``orthogonality``: the largest ``|xᵀWe| / (‖x‖ ‖y‖)`` over columns and genes.
+    ``varm["lm_coefficients"]`` is genes × columns, with NaN where a column is aliased for a gene,
+    and ``obsm["lm_design"]`` is the design matrix.
 
     Parameters
     ----------
@@ -168,7 +172,12 @@ def residual_variance(
     if out is True:
         table.attrs = record
         return table
-    results = [writing.Result("linear", key, record, writing.columns(table))]
+    coefficients = built.centred.uncentred(fit.coefficients)
+    entries = writing.columns(table) | {
+        Place("varm", f"{key}_coefficients"): layout._replace(dtype=float).spread(coefficients.T).T,
+        Place("obsm", f"{key}_design"): sparse.csr_matrix(built.matrix),
+    }
+    results = [writing.Result("linear", key, record, entries)]
     if layer is not None:
         values = linear.linear_residuals(response, built, fit, layout, n_threads, lazy=bool(lazy))
         results.append(writing.layer_result("linear residuals", layer, values))
