@@ -78,7 +78,6 @@ def test_import_is_light():
     assert not loaded & {"dask", "formulaic", "matplotlib", "numba", "scanpy"}
 
 
-# It calls another kernel, which has cache files of its own.
 ONE_KERNEL = """
 import numpy as np
 from scpearson._blocks import parts
@@ -102,7 +101,7 @@ def test_runs_with_no_writable_cache(tmp_path):
 def test_runs_with_a_bad_cache(tmp_path, damage):
     python("-c", ONE_KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
     paths = list(tmp_path.rglob("*.nbi" if damage == "folders" else damage))
-    assert len(paths) >= 3
+    assert len(paths) >= 2
     for path in paths:
         if damage == "folders":  # These can be neither read, replaced nor unlinked.
             path.unlink()

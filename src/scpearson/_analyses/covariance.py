@@ -68,14 +68,16 @@ class DepthGrid:
         """Z."""
         stratum, step = np.divmod(np.arange(self.n_points), len(self.log_depths))
         parameters = self.strata.parameters(stratum, np.exp(self.log_depths[step]))
-        out = np.empty((self.n_points, parameters.means.shape[1]))
+        out = np.empty((self.n_points, parameters.means.shape[1]), np.float32)
         fill(parts.from_scipy(sparse.csr_array(out.shape, dtype=np.float32)), parameters, out)
-        return out
+        return out.astype(np.float64)
 
     def nonzero_corrections(self, counts: SparseRows, rows: slice, dtype: Any) -> SparseRows:
         """Rows of S."""
         values = np.empty(len(counts.data), dtype)
-        fill_nonzero_corrections(counts, self.strata.of_rows(rows), values)
+        fill_nonzero_corrections(
+            counts, self.strata.of_rows(rows), np.empty((2, counts.n_columns)), values
+        )
         return counts._replace(data=frozen(values))
 
 
@@ -95,7 +97,7 @@ def choose_grid(model: Model, most_density: float) -> tuple[DepthGrid | None, Ar
     typical = means_of(strata.parameters(each, np.full(len(each), sizes.mean())))
     density = np.average(-np.expm1(-typical), 0, np.bincount(strata.code, minlength=len(each)))
     at_the_ends = DepthGrid(strata, log_depths[[0, -1]]).zero_residuals()
-    is_clipped = (at_the_ends <= -model.clip.min()).any(axis=0)
+    is_clipped = (at_the_ends <= -np.float32(model.clip.min())).any(axis=0)
     on_grid = (density <= most_density) & ~strata.is_steep & ~is_clipped
     # Loops over the written-out genes are quickest on whole vectors.
     on_grid[np.argsort(-density * on_grid)[: -np.count_nonzero(~on_grid) % _VECTOR_WIDTH]] = False
@@ -110,6 +112,10 @@ class _Terms(NamedTuple):
     dense: Array
     corrections: SparseRows  # S
     interpolation: SparseRows  # L
+
+
+def _in_precision(rows: SparseRows, dtype: Any) -> SparseRows:
+    return rows._replace(data=frozen(rows.data, dtype))
 
 
 def _add_cross(name: Any, left: SparseRows, right: Array | SparseRows, summary: Summary) -> None:
@@ -162,7 +168,9 @@ class _Blocks:
         _add_transposed_product(corrections, dense, half[:n_sparse, n_sparse:])
         on_grid = summary.sums(("grid", "dense"), (interpolation.n_columns, n_dense))
         _add_transposed_product(interpolation, dense, on_grid)
-        _add_cross(("grid", "sparse"), interpolation, corrections, summary)
+        _add_cross(
+            ("grid", "sparse"), _in_precision(interpolation, np.float64), corrections, summary
+        )
         self.add_design_cross(block.rows, terms, summary)
 
     def image(self, terms: _Terms, factors: tuple[Array, Array, Array]) -> Array:
@@ -181,8 +189,10 @@ class _Blocks:
         self.add_design_cross(block.rows, terms, summary)
 
     def write_scores(self, factors: Any, shift: Array, block: Block, summary: Summary) -> None:
-        scores = self.image(self.terms(block, factors[0].dtype), factors).astype(np.float64)
-        products.add_product(self.design.block(block.rows), shift, scores)
+        scores = self.image(self.terms(block, factors[0].dtype), factors)
+        products.add_product(
+            _in_precision(self.design.block(block.rows), shift.dtype), shift, scores
+        )
         scores[self.model.size_factors[block.rows] == 0] = 0
         summary.rows("scores", block.rows, scores.shape[1:], np.float32)[:] = scores
 
@@ -252,7 +262,10 @@ class ResidualMatrix:
         if n_sparse:  # half[:n_sparse] += Zᵀ · on_grid, with no temporary of that size
             on_grid = np.hstack([on_grid, summary["grid", "dense"]])
             blas.dgemm(1.0, on_grid.T, zeros, 1.0, half[:n_sparse].T, overwrite_c=True)
-        products.add_transpose(half)
+        for start in range(0, len(half), 64):  # half += halfᵀ, with no temporary of that size
+            right, below = half[start : start + 64, start:], half[start:, start : start + 64]
+            right += below.T
+            below[:] = right.T
         return SecondMoments(half, self._cross(summary))
 
     def matmat(self, counts: Counts, vectors: Array) -> SecondMoments:
@@ -264,6 +277,6 @@ class ResidualMatrix:
 
     def scores(self, counts: Counts, coefficients: Array, loadings: Array) -> Array:
         """(R − X · coefficients) · loadings, in float32. Empty cells lie at the origin."""
-        shift = np.ascontiguousarray(-coefficients @ loadings)
+        shift = frozen(-coefficients @ loadings, self.dtype)
         factors = self._factors(loadings[self.order], self.dtype)
         return self._run(counts, partial(self.blocks.write_scores, factors, shift), 0)["scores"]

@@ -14,11 +14,11 @@ from scipy import integrate, special
 
 from .._blocks.counts import Counts
 from .._blocks.iteration import Pass, Summary
-from .._blocks.parts import Block, as_dense, frozen, take
+from .._blocks.parts import Block, as_dense, take
 from .._kernels import nonzeros
 from .._kernels.compilation import Array
-from .._kernels.nonzeros import N_CORRECTIONS, N_ZERO_TERMS, StrataParameters
-from .._kernels.residuals import BlockParameters, variance
+from .._kernels.nonzeros import N_CORRECTIONS, N_ZERO_TERMS
+from .._kernels.residuals import variance
 from .._models.design import Design, LeastSquares, members, variance_of
 from .._models.model import Model, Status, Strata
 from .._models.nodes import PROPORTIONAL_WIDTH, SLOPED_WIDTH, DepthNodes, chebyshev_rule
@@ -50,23 +50,13 @@ class FitSums(NamedTuple):
     sample: Array  # y, μ and φ × sampled cells × sampled genes
 
 
-def _as_strata(parameters: BlockParameters) -> StrataParameters:
-    """Each row of means as a stratum, and each row of dispersions as a split."""
-    scale, means, mean_row, phi, phi_row, by_cell = parameters
-    split, by_split = np.zeros(len(means), np.int32), np.zeros((len(phi), by_cell.shape[1]))
-    split[mean_row], by_split[phi_row] = phi_row, by_cell
-    unused = np.empty((0, 0))
-    fields = scale, mean_row, split, means, unused, unused, phi, by_split
-    return StrataParameters(*map(frozen, fields))
-
-
 def _keep_sample(model: Model, sample: Sample, block: Block, summary: Summary) -> None:
     """`model` is that of the sampled genes."""
     first, last = np.searchsorted(sample.cells, [block.rows.start, block.rows.stop])
     if len(rows := sample.cells[first:last] - block.rows.start):
         counts, *matrices = block.parts
         narrow = Block(block.rows, (counts, *(take(part, sample.genes) for part in matrices)))
-        scale, means, mean_row, phi, phi_row, _ = model.parameters(narrow)
+        scale, means, mean_row, phi, phi_row, *_ = model.parameters(narrow)
         y = as_dense(take(counts, sample.genes, rows))
         mu = scale[rows, None] * means[mean_row[rows]]
         summary.keep("sample", block.rows, np.stack([y, mu, phi[phi_row[rows]]]))
@@ -80,12 +70,12 @@ def _summarise(
         by_gene = summary.sums("gene zeros", (N_ZERO_TERMS, model.n_genes))
         by_cell = summary.rows("cell zeros", block.rows, (N_ZERO_TERMS,))
         nonzeros.add_zero_terms(parameters, np.ones(block.n_rows), informative, by_gene, by_cell)
-        strata = _as_strata(parameters)
     else:
-        strata = model.strata.of_rows(block.rows)
+        parameters = model.strata.of_rows(block.rows)
     by_gene = summary.sums("gene corrections", (model.n_genes, N_CORRECTIONS))
     by_cell = summary.rows("cell corrections", block.rows, (N_CORRECTIONS,))
-    nonzeros.add_corrections(block.parts[0], strata, informative, by_gene, by_cell)
+    work = np.empty((2, model.n_genes))
+    nonzeros.add_corrections(block.parts[0], parameters, work, informative, by_gene, by_cell)
     _keep_sample(sampled, sample, block, summary)
 
 

@@ -146,7 +146,7 @@ def _iteratively(
 
 
 def _cell_squares(model: Model, design: Design, coefficients: Array, block: Block) -> Array:
-    left = pearson_block(model, np.float64, block) - design.matrix[block.rows] @ coefficients
+    left = pearson_block(model, np.float32, block) - design.matrix[block.rows] @ coefficients
     return np.einsum("cg,cg->c", left, left)
 
 

@@ -53,7 +53,7 @@ def null_deviance(counts: Counts, size_factors: Array, group: Array, *, binomial
 class Ranking:
     """Who may be selected, and how many."""
 
-    names: pd.Index
+    names: Array  # or anything that sorts as they do
     allowed: Array  # a mask
     n_top: int
     least_variance: float = 0.0
@@ -63,10 +63,10 @@ class Ranking:
         """The top eligible genes, by descending `keys` and then by name."""
         # Keys are compared in float32, so that the order of summation cannot break a tie.
         genes, first = np.flatnonzero(eligible & self.allowed), keys[0].astype(np.float32)
-        if len(genes) > self.n_top:  # Sorting names is slow, so only contenders are sorted.
+        if len(genes) > self.n_top:  # Only contenders are sorted.
             genes = genes[first[genes] >= np.partition(first[genes], -self.n_top)[-self.n_top]]
-        values = (-key[genes].astype(np.float32) for key in reversed(keys))
-        return genes[np.lexsort([self.names[genes].to_numpy(str), *values])[: self.n_top]]
+        values = [-key[genes].astype(np.float32) for key in reversed(keys)]
+        return genes[np.lexsort([self.names[genes], *values])[: self.n_top]]
 
     def ranks(self, eligible: Array, keys: list[Array]) -> Array:
         """From 0 for the top genes, and inf for the others."""
@@ -115,6 +115,8 @@ def rank_genes(
     if np.array_equal(totals[ranking.allowed], squares[ranking.allowed]):
         # Zeros and ones cannot be overdispersed: all that tells genes apart is p (1 − p).
         wide = tight = variance(moments.counts)
+    if len(wide) > 1:  # Sorting text is slow, so for many rankings it is done once.
+        ranking = replace(ranking, names=np.unique(ranking.names, return_inverse=True)[1])
     if deviance is None:
         batches = informative, wide, tight, by_batch(moments.counts[0])
         ranks = np.sort(list(map(ranking.under_two_clips, *batches)), axis=0)
@@ -141,4 +143,4 @@ def rank_genes(
     elif by_split:
         table["highly_variable_nbatches"] = n_batches
         table["highly_variable_intersection"] = n_batches == len(ranks)
-    return pd.DataFrame({**table, "highly_variable": np.isfinite(selected)}, index=ranking.names)
+    return pd.DataFrame({**table, "highly_variable": np.isfinite(selected)})

@@ -13,7 +13,7 @@ from .._blocks.iteration import Pass, Summary
 from .._blocks.matrices import open_matrix
 from .._blocks.parts import Block, add_cross, allocate, as_dense, frozen, to_scipy, trimmed
 from .._blocks.passes import lazy_rows, run, storing
-from .._blocks.resources import map_threads
+from .._blocks.resources import thread_pool
 from .._kernels import nonzeros
 from .._kernels.compilation import Array
 from .._kernels.products import add_product
@@ -21,7 +21,7 @@ from .._kernels.residuals import BlockParameters, fill_corrected, fill_residuals
 from .._kernels.sparse import SparseRows
 from .._models.design import Design, LeastSquares, members
 from .._models.model import Model, Strata, means_of
-from .._models.nodes import SLOPED_WIDTH, DepthNodes
+from .._models.nodes import PROPORTIONAL_WIDTH, SLOPED_WIDTH, DepthNodes
 
 # A gene with a kink takes the cells of one interval singly, so large strata get narrow ones.
 _NARROW_WIDTH, _LARGE_STRATUM = 0.25, 2000
@@ -41,46 +41,38 @@ class Moments(NamedTuple):
 def _add_nonzeros(strata: Strata, tighter: Array, block: Block, summary: Summary) -> None:
     sums = summary.sums("sums", (*strata.phi.shape, 4))
     changes = summary.sums("changes", (*strata.phi.shape, 2))
-    summary.sums("clipped")[()] += nonzeros.add_nonzero_corrections(
-        block.parts[0], strata.of_rows(block.rows), tighter, sums, changes
-    )
+    inputs = block.parts[0], strata.of_rows(block.rows), np.empty((2, strata.phi.shape[1]))
+    summary.sums("clipped")[()] += nonzeros.add_nonzero_corrections(*inputs, tighter, sums, changes)
 
 
-def _sum_zeros(strata: Strata, n_threads: int) -> tuple[Array, float]:
+def _sum_zeros(model: Model, strata: Strata, n_threads: int) -> tuple[Array, float]:
     """Σr₀ and Σr₀², as splits × genes × 2, and how many of the r₀ are clipped."""
-    sums = np.zeros((*strata.phi.shape, 2))
-    active = np.flatnonzero(strata.size_factors)
+    sums, active = np.zeros((*strata.phi.shape, 2)), np.flatnonzero(strata.size_factors)
     if not len(active):
         return sums, 0.0
+    active = active[np.argsort(strata.size_factors[active])]
     log_size = np.log(strata.size_factors[active])
-    width = _NARROW_WIDTH if len(active) > _LARGE_STRATUM * len(strata.split) else SLOPED_WIDTH
+    width = SLOPED_WIDTH if strata.is_sloped else PROPORTIONAL_WIDTH
+    if model.floor.any() or _zeros_reach(model, model.clip):
+        width = _NARROW_WIDTH if len(active) > _LARGE_STRATUM * len(strata.split) else SLOPED_WIDTH
     nodes = DepthNodes(log_size, strata.code[active], width)
-    depths, node_depths, rates = (
-        (log_size, nodes.log_size, strata.log_rates)
-        if strata.is_sloped
-        else (strata.size_factors[active], np.exp(nodes.log_size), strata.rates)
-    )
-    cells = members(nodes.interval, len(nodes.group))
+    scale = np.positive if strata.is_sloped else np.exp
 
-    def add(genes: slice) -> float:
-        n_clipped = 0.0
-        for interval, stratum in enumerate(nodes.group):
-            split = strata.split[stratum]
-            n_clipped += nonzeros.add_zero_sums(
-                depths[cells[interval]],
-                node_depths[interval],
-                nodes.weights[interval],
-                frozen(rates[stratum, genes]),
-                frozen(strata.slope[split, genes] if strata.is_sloped else np.empty(0)),
-                frozen(strata.phi[split, genes]),
-                strata.settings[split],
-                sums[split, genes],
-            )
-        return n_clipped
+    def add(interval: tuple[int, Array]) -> tuple[int, Array, float]:
+        (index, cells), own = interval, np.zeros(sums.shape[1:])
+        singly = np.array([scale(log_size[cells]), np.ones(len(cells))])
+        pooled = np.array([scale(nodes.log_size[index]), nodes.weights[index]])
+        n_clipped = nonzeros.add_zero_sums(singly, pooled, strata.of_rows(active[cells[:1]]), own)
+        return strata.split[nodes.group[index]], own, n_clipped
 
-    step = sums.shape[1] // n_threads + 1
-    shares = [slice(start, start + step) for start in range(0, sums.shape[1], step)]
-    return sums, sum(map_threads(add, shares, n_threads))
+    n_clipped = 0.0
+    with thread_pool(n_threads) as pool:
+        for split, own, beyond in pool.map(
+            add, enumerate(members(nodes.interval, len(nodes.group)))
+        ):
+            sums[split] += own
+            n_clipped += beyond
+    return sums, n_clipped
 
 
 def _zeros_reach(model: Model, clip: Array) -> bool:
@@ -92,11 +84,11 @@ def _zeros_reach(model: Model, clip: Array) -> bool:
 
 def _add_every_entry(models: list[Model], block: Block, summary: Summary) -> None:
     counts, model = block.parts[0], models[0]
-    split = frozen(model.split[block.rows], np.int32)
+    split = model.split[block.rows]
     scratch = np.empty((block.n_rows, model.n_genes))
     for index, each in enumerate(models):
         sums = summary.sums(("sums", index), (model.n_splits, 2, model.n_genes))
-        n_clipped = fill_residuals(counts, each.parameters(block), split, scratch, sums)
+        n_clipped = fill(counts, each.parameters(block), scratch, sums, split)
         summary.sums(("clipped", index))[()] += n_clipped
     positions = np.repeat(split * model.n_genes, np.diff(counts.indptr)) + counts.indices
     for power, target in enumerate(summary.sums("counts", (2, *model.phi.shape)), start=1):
@@ -119,9 +111,9 @@ def residual_moments(
 
     summarise = partial(_add_nonzeros, model.strata, tight.clip)
     summary = counts.run(job(summarise), fingerprint=fingerprint)
-    tight_zeros, _ = zeros, clipped_zeros = _sum_zeros(model.strata, counts.n_threads)
+    tight_zeros, _ = zeros, clipped_zeros = _sum_zeros(model, model.strata, counts.n_threads)
     if differs and _zeros_reach(model, tight.clip):
-        tight_zeros, _ = _sum_zeros(tight.strata, counts.n_threads)
+        tight_zeros, _ = _sum_zeros(tight, tight.strata, counts.n_threads)
     corrections, count_sums = np.split(summary["sums"], 2, axis=-1)
     sums = zeros + corrections, tight_zeros + corrections + summary["changes"], count_sums
     loose_sums, tight_sums, count_sums = (np.moveaxis(each, -1, 0) for each in sums)
@@ -157,11 +149,12 @@ class Residuals(NamedTuple):
 
 
 def fill(
-    counts: SparseRows, parameters: BlockParameters, out: Array, sums: Array | None = None
+    counts: SparseRows, parameters: BlockParameters, out: Array, sums: Any = None, group: Any = 0
 ) -> int:
-    """Write residuals into `out`, add Σr and Σr² to `sums`, and return the number clipped."""
-    sums = np.empty((0, 0, 0)) if sums is None else sums[None]
-    return fill_residuals(counts, parameters, frozen(np.zeros(len(out), np.int32)), out, sums)
+    """Write residuals into `out`, add Σr and Σr² to `sums[group]`, and count those clipped."""
+    sums = np.empty((0, 0, 0)) if sums is None else sums
+    work = *np.empty((2, out.shape[1])), *np.empty((2, out.shape[1]), out.dtype)
+    return fill_residuals(counts, parameters, np.full(len(out), group, np.int32), work, out, sums)
 
 
 def pearson_block(model: Model, dtype: Any, block: Block) -> Array:
@@ -209,7 +202,7 @@ def _write(model: Model, layout: Layout, block: Block, summary: Summary) -> None
     out = summary.rows("layer", block.rows, (layout.width,), layout.dtype)
     direct = model.n_genes == layout.width
     values = out if direct else np.empty((block.n_rows, model.n_genes), layout.dtype)
-    sums = summary.sums("sums", (2, model.n_genes))
+    sums = summary.sums("sums", (1, 2, model.n_genes))
     summary.sums("clipped")[()] += fill(block.parts[0], model.parameters(block), values, sums)
     if not direct:
         layout.spread(values, out)
@@ -239,7 +232,7 @@ def pearson_residuals(
     scratch = model.n_genes // 4 if model.n_genes == layout.width else 8 * model.n_genes
     job = Pass("Writing residuals", partial(_write, model, layout), model.row_bytes + scratch)
     summary = counts.run(job)
-    total, rss = summary["sums"]
+    total, rss = summary["sums"][0]
     return Residuals(summary["layer"], total, rss, int(summary["clipped"]))
 
 

@@ -88,7 +88,7 @@ def select(
     table = rank_genes(
         counts,
         model,
-        Ranking(adata.var_names, allowed, n_top, least_variance, least_total),
+        Ranking(adata.var_names.to_numpy(str), allowed, n_top, least_variance, least_total),
         n_cells=n_cells,
         by_split=batch is not None,
         tighter=np.inf if steps.clip else rules.tighter_clip(model.n_cells),
@@ -103,7 +103,7 @@ def select(
         "n_obs": adata.n_obs,
         "fit_id": settings["fit_id"],
     }
-    return Selection(table, record)
+    return Selection(table.set_axis(adata.var_names), record)
 
 
 def _is_of_other_cells(adata: AnnData, fitted: LoadedModel) -> bool:

@@ -2,6 +2,9 @@
 
 Kernels are serial and release the GIL: numba's own parallelism aborts when entered from several
 threads and breaks after a fork. Full ``fastmath`` would delete the tests for NaN.
+
+Most kernels allocate nothing, and so do without reference counts. Those are atomic operations on
+every slice of an array: threads contend for them, and they take long to compile.
 """
 
 from collections.abc import Callable
@@ -43,10 +46,15 @@ class _Cache(FunctionCache):
             super().save_overload(*arguments)
 
 
-def _compiler(**options: Any) -> Callable[[Function], Function]:
-    jit = partial(numba.njit, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
+def _compiler(
+    *fastmath: str, allocates: bool = False, **options: Any
+) -> Callable[[Function], Function]:
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": allocates}
+    jit = partial(numba.njit, fastmath={"contract", *fastmath}, **options)
 
     def compile_lazily(function: Function) -> Function:
+        if function.__name__.startswith("_"):  # Only other kernels call it, and they hold its code.
+            return jit(function, no_cpython_wrapper=True)
         compiled = jit(function)
         with suppress(RuntimeError):  # With no writable folder, each process compiles.
             compiled._cache = _Cache(function)
@@ -60,8 +68,8 @@ def intrinsic_or(fallback: Callable[..., Any]) -> Callable[[Any], Any]:
     return lambda generator: fallback if numba.config.DISABLE_JIT else intrinsic(generator)
 
 
-kernel = _compiler(fastmath={"contract"})
+kernel, allocating_kernel = _compiler(), _compiler(allocates=True)
 # May reorder additions, which lets a sum use vector instructions.
-summing_kernel = _compiler(fastmath={"contract", "reassoc"})
+summing_kernel, allocating_sum = _compiler("reassoc"), _compiler("reassoc", allocates=True)
 # A loop vectorises only if the functions that it calls are merged into it.
-scalar_kernel = _compiler(fastmath={"contract"}, forceinline=True)
+scalar_kernel = _compiler(forceinline=True)

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from .compilation import Array, kernel, scalar_kernel, summing_kernel
+from .compilation import (
+    Array,
+    allocating_kernel,
+    allocating_sum,
+    kernel,
+    scalar_kernel,
+    summing_kernel,
+)
 from .elementary import trailing_zeros
 from .sparse import SparseRows, row
 
@@ -109,7 +116,7 @@ def add_histogram(
                 peaks[group, gene, 1] = max(peaks[group, gene, 1], -value)
 
 
-@kernel
+@allocating_kernel
 def add_fine_histogram(counts: SparseRows, cells: Array, included: Array, out: Array) -> None:
     """Bin non-zeros into `out`, of length FINE_BINS, by the leading bits of their float32 form.
 
@@ -161,7 +168,7 @@ def _fill_chebyshev(positions: Array, cells: Array, out: Array) -> None:
             current[index] = factor * x[index] * previous[index] - share * earlier[index]
 
 
-@summing_kernel
+@allocating_sum
 def add_column_moments(
     counts: Array, genes: Array, cells: Array, starts: Array, positions: Array, out: Array
 ) -> None:
@@ -206,7 +213,7 @@ def add_column_moments(
                         out[index, interval, j, k + 3] += d
 
 
-@kernel
+@allocating_kernel
 def add_depth_moments(
     counts: SparseRows, interval: Array, position: Array, squared: bool, out: Array
 ) -> None:

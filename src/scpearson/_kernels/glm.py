@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compilation import Array, kernel, scalar_kernel, summing_kernel
+from .compilation import Array, allocating_kernel, kernel, scalar_kernel, summing_kernel
 from .least_squares import DesignRows, cross, eliminate, gram, predict, substitute
 from .likelihood import count_term, mean_term
 from .products import dot
@@ -248,7 +248,7 @@ def _census(points: Points, eta: Array, negligible: float) -> tuple[float, bool]
     return np.rint(n_cells), n_vanishing > 0
 
 
-@kernel
+@allocating_kernel
 def fit_genes(
     points: Points, counts: Array, distribution: Distribution, task: int, solution: Solution
 ) -> None:

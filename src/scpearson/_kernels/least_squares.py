@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compilation import Array, kernel, summing_kernel
+from .compilation import Array, allocating_kernel, kernel, summing_kernel
 from .products import dot
 from .sparse import SparseRows
 
@@ -51,7 +51,7 @@ def _project_out(vector: Array, basis: Array, count: int, coordinates: Array) ->
                 vector[entry] -= projection * direction[entry]
 
 
-@kernel
+@allocating_kernel
 def _orthonormalise(vectors: Array, tolerance: float) -> Array:
     """Gram-Schmidt on rows, in place. A row that adds under `tolerance` of its norm becomes 0."""
     triangle = np.zeros((len(vectors), len(vectors)))
@@ -71,7 +71,7 @@ def _orthonormalise(vectors: Array, tolerance: float) -> Array:
     return triangle
 
 
-@kernel
+@allocating_kernel
 def _split_by_group(
     values: Array, group: Array, weights: Array, group_weights: Array, between: Array, within: Array
 ) -> None:
@@ -95,7 +95,7 @@ def _split_by_group(
         within[cell] *= np.sqrt(weights[cell])
 
 
-@kernel
+@allocating_kernel
 def factorise(design: Grouped, weights: Array) -> Factorisation:
     n_columns, n_groups = design.table.shape
     group_weights = np.zeros(n_groups)
@@ -124,7 +124,7 @@ def factorise(design: Grouped, weights: Array) -> Factorisation:
     )
 
 
-@kernel
+@allocating_kernel
 def _solve(design: Grouped, qr: Factorisation, values: Array, coefficients: Array) -> float:
     """Write the coefficients, NaN where aliased, and return the residual sum of squares."""
     between, within = np.zeros(qr.basis.shape[1]), np.empty(len(values))
@@ -143,7 +143,7 @@ def _solve(design: Grouped, qr: Factorisation, values: Array, coefficients: Arra
     return rss if rss > _ROUNDING**2 * total else 0.0
 
 
-@kernel
+@allocating_kernel
 def fit_each(
     design: Grouped, values: Array, weights: Array, order: Array
 ) -> tuple[Array, Array, Array]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .compilation import Array, kernel, scalar_kernel
+from .compilation import Array, allocating_kernel, kernel, scalar_kernel
 from .elementary import exp, log1p
 from .residuals import variance
 
@@ -27,7 +27,7 @@ def mean_term(mu: float, phi: float) -> float:
     return mu * mu * series if z < 0.01 else direct
 
 
-@kernel
+@allocating_kernel
 def trigamma(x: Array) -> Array:
     """ψ′ of positive values, by its recurrence and its series. SciPy's takes 60 times as long."""
     out = np.empty(len(x))
@@ -96,7 +96,7 @@ def log_zero_probability(mu: float, phi: float, amplification: float) -> float:
     return -molecules * log1p(excess) / excess if excess > 0 else -molecules
 
 
-@kernel
+@allocating_kernel
 def log_zero_probabilities(mu: Array, phi: Array, amplification: float) -> Array:
     """For vectors `mu` and `phi`."""
     out = np.empty(len(mu))
@@ -105,7 +105,7 @@ def log_zero_probabilities(mu: Array, phi: Array, amplification: float) -> Array
     return out
 
 
-@kernel
+@allocating_kernel
 def randomised_cdf(y: Array, mu: Array, phi: Array, u: Array) -> Array:
     """F(y − 1) + u · P(y) for vectors, summed from 0. NaN where that sum is long or underflows."""
     out = log_zero_probabilities(mu, phi, 1.0)

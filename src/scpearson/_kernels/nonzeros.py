@@ -5,12 +5,11 @@ only through its stratum and depth. The second, the correction, is 0 wherever th
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from . import residuals as entrywise
-from .compilation import Array, kernel, scalar_kernel, summing_kernel
+from .compilation import Array, allocating_kernel, kernel, scalar_kernel, summing_kernel
 from .elementary import add_to_row, exp, log1p
 from .likelihood import log_zero_probability
 from .residuals import BlockParameters, ResidualSettings, clipped, pearson, read_settings, variance
@@ -21,33 +20,18 @@ N_ZERO_TERMS = 5
 N_CORRECTIONS = 4  # r − r₀, r² − r₀², y > 0 and y
 
 
-class StrataParameters(NamedTuple):
-    """μ = rate · size factor or, if `slope` has rows, exp(log rate + slope · ln size factor)."""
-
-    size_factors: Array  # cells
-    stratum: Array  # cells
-    split: Array  # strata
-    rates: Array  # strata × genes
-    log_rates: Array  # strata × genes
-    slope: Array  # splits × genes
-    phi: Array  # splits × genes
-    settings: Array  # splits × the fields of ResidualSettings
-
-
 @kernel
-def unclipped_residuals(
-    genes: Array, y: Array, model: StrataParameters, cell: int, residuals: Array, zeros: Array
-) -> None:
-    """r and r₀ at one cell's stored entries. The outputs first hold μ and φ."""
-    size, stratum = model.size_factors[cell], model.stratum[cell]
-    split = model.split[stratum]
-    entrywise.gather(genes, size, model.rates[stratum], model.phi[split], residuals, zeros)
-    if len(model.slope) and size > 0:
-        log_size, log_rates, slopes = math.log(size), model.log_rates[stratum], model.slope[split]
+def _unclipped(genes: Array, y: Array, model: BlockParameters, cell: int, work: Array) -> None:
+    """Write r and r₀ at one cell's stored entries into `work`, which first holds μ and φ."""
+    residuals, zeros, size, split = work[0], work[1], model.scale[cell], model.phi_row[cell]
+    means, settings = model.means[model.mean_row[cell]], read_settings(model.settings[cell])
+    entrywise.gather(genes, size, means, model.phi[split], residuals, zeros)
+    if len(model.slope):
+        log_size, slopes = math.log(size if size > 0 else 1.0), model.slope[split]
         for entry in range(len(genes)):
-            residuals[entry] = log_rates[genes[entry]] + slopes[genes[entry]] * log_size
-        entrywise.to_means(residuals[: len(genes)])
-    settings = read_settings(model.settings[split])
+            residuals[entry] = means[genes[entry]] + slopes[genes[entry]] * log_size
+        for entry in range(len(genes)):
+            residuals[entry] = entrywise.mean_of(residuals[entry]) * (size > 0)
     for entry in range(len(y)):
         mu = residuals[entry]
         # `pearson` at y and at 0, sharing one square root.
@@ -64,20 +48,25 @@ def _corrections(residual: float, zero: float, clip: float) -> tuple[float, floa
 
 @kernel
 def add_nonzero_corrections(
-    counts: SparseRows, model: StrataParameters, tighter: Array, sums: Array, changes: Array
+    counts: SparseRows,
+    model: BlockParameters,
+    work: Array,
+    tighter: Array,
+    sums: Array,
+    changes: Array,
 ) -> int:
     """Add what the non-zeros change in Σr, Σr², Σy and Σy² to `sums`, splits × genes × 4.
 
     `changes`, splits × genes × 2, gains what the `tighter` clip of each split would add to the
     first two. Returns how many more of the r than of the r₀ were clipped.
     """
-    residuals, zeros = np.empty(counts.n_columns), np.empty(counts.n_columns)
+    residuals, zeros = work[0], work[1]
     n_clipped = 0
-    for cell in range(len(model.stratum)):
+    for cell in range(len(model.scale)):
         genes, values = row(counts, cell)
-        unclipped_residuals(genes, values, model, cell, residuals, zeros)
-        split = model.split[model.stratum[cell]]
-        clip, tight, target = read_settings(model.settings[split]).clip, tighter[split], sums[split]
+        _unclipped(genes, values, model, cell, work)
+        split = model.phi_row[cell]
+        clip, tight, target = read_settings(model.settings[cell]).clip, tighter[split], sums[split]
         n_beyond = 0
         for entry in range(len(genes)):
             n_beyond += (residuals[entry] >= tight) | (zeros[entry] <= -tight)
@@ -88,7 +77,7 @@ def add_nonzero_corrections(
                 narrow = _corrections(residual, zero, tight)
                 changes[split, genes[entry], 0] += narrow[0] - wide[0]
                 changes[split, genes[entry], 1] += narrow[1] - wide[1]
-                n_clipped += int(abs(residual) >= clip) - int(zero <= -clip)
+                n_clipped += (abs(residual) >= clip) - (zero <= -clip)
         for entry in range(len(genes)):
             residuals[entry], zeros[entry] = _corrections(residuals[entry], zeros[entry], clip)
         for entry in range(len(genes)):
@@ -98,30 +87,23 @@ def add_nonzero_corrections(
 
 
 @kernel
-def fill_nonzero_corrections(counts: SparseRows, model: StrataParameters, out: Array) -> None:
+def fill_nonzero_corrections(
+    counts: SparseRows, model: BlockParameters, work: Array, out: Array
+) -> None:
     """r − r₀ at every stored entry."""
-    residuals, zeros = np.empty(counts.n_columns), np.empty(counts.n_columns)
-    for cell in range(len(model.stratum)):
+    residuals, zeros = work[0], work[1]
+    for cell in range(len(model.scale)):
         genes, values = row(counts, cell)
-        unclipped_residuals(genes, values, model, cell, residuals, zeros)
-        clip = read_settings(model.settings[model.split[model.stratum[cell]]]).clip
+        _unclipped(genes, values, model, cell, work)
+        clip = read_settings(model.settings[cell]).clip
         line = out[counts.indptr[cell] :]
         for entry in range(len(genes)):
             line[entry] = _corrections(residuals[entry], zeros[entry], clip)[0]
 
 
-@summing_kernel
-def _sum_zeros(
-    mu: Array, weights: Array, phi: float, settings: ResidualSettings
-) -> tuple[float, float, float]:
-    first = second = n_clipped = 0.0
-    for point in range(len(mu)):
-        value = pearson(0.0, mu[point], phi, settings)
-        n_clipped += weights[point] if value <= -settings.clip else 0.0
-        value = clipped(value, settings.clip)
-        first += weights[point] * value
-        second += weights[point] * value * value
-    return first, second, n_clipped
+@scalar_kernel
+def _mean_at(depth: float, rate: float, slope: float, is_sloped: bool) -> float:
+    return entrywise.mean_of(rate + slope * depth) if is_sloped else rate * depth
 
 
 @scalar_kernel
@@ -131,59 +113,30 @@ def _limits_reached(mu: float, phi: float, settings: ResidualSettings) -> int:
     return 2 * floored + (pearson(0.0, mu, phi, settings) <= -settings.clip)
 
 
-@kernel
-def add_zero_sums(
-    depths: Array,
-    nodes: Array,
-    node_weights: Array,
-    rates: Array,
-    slopes: Array,
-    phi: Array,
-    split_settings: Array,
-    sums: Array,
-) -> float:
+@summing_kernel
+def add_zero_sums(cells: Array, nodes: Array, model: BlockParameters, sums: Array) -> float:
     """Add Σr₀ and Σr₀² over cells of similar depth to `sums[gene]`. Returns the number clipped.
 
-    A few weighted nodes stand for the cells, except for genes whose floor or clip sets in among
-    them: those have a kink, and take the cells one by one. `rates`, `slopes` and `phi` are per
-    gene. If there are `slopes`, then `depths`, `nodes` and `rates` are logarithms.
+    `cells` and `nodes` each have a row of ascending depths and one of weights. The nodes
+    stand for the cells, except for genes whose floor or clip sets in among them: those have a kink.
+    `model` is that of any one of the cells. If it has slopes, depths are logarithms.
     """
-    settings = read_settings(split_settings)
-    low = high = depths[0]
-    for depth in depths:  # An array's own min and max take long to compile.
-        low, high = depth if depth < low else low, depth if depth > high else high
-    ones, work = np.ones(len(depths)), np.empty(max(len(depths), len(nodes)))
-    n_clipped = 0.0
-    for gene in range(len(rates)):
-        rate, slope = rates[gene], slopes[gene] if len(slopes) else 1.0
-        if len(slopes):
-            at_low, at_high = (
-                entrywise.mean_of(rate + slope * low),
-                entrywise.mean_of(rate + slope * high),
-            )
-        else:
-            at_low, at_high = rate * low, rate * high
-        if at_high == 0:
-            continue
-        smooth = (
-            len(nodes) < len(depths)
-            and abs(slope) <= entrywise.STEEP_SLOPE
-            and _limits_reached(at_low, phi[gene], settings)
-            == _limits_reached(at_high, phi[gene], settings)
-        )
-        points, weights = (nodes, node_weights) if smooth else (depths, ones)
-        mu = work[: len(points)]
-        if len(slopes):
-            for point in range(len(mu)):
-                mu[point] = rate + slope * points[point]
-            entrywise.to_means(mu)
-        else:
-            for point in range(len(mu)):
-                mu[point] = rate * points[point]
-        first, second, beyond = _sum_zeros(mu, weights, phi[gene], settings)
+    settings, is_sloped, n_clipped = read_settings(model.settings[0]), len(model.slope) > 0, 0.0
+    for gene in range(len(sums)):
+        rate, phi = model.means[model.mean_row[0], gene], model.phi[model.phi_row[0], gene]
+        slope = model.slope[model.phi_row[0], gene] if is_sloped else 1.0
+        low = _limits_reached(_mean_at(cells[0, 0], rate, slope, is_sloped), phi, settings)
+        high = _limits_reached(_mean_at(cells[0, -1], rate, slope, is_sloped), phi, settings)
+        is_smooth = low == high and abs(slope) <= entrywise.STEEP_SLOPE
+        points = nodes if is_smooth and nodes.size < cells.size else cells
+        depths, weights, first, second = points[0], points[1], 0.0, 0.0
+        for point in range(len(depths)):
+            value = pearson(0.0, _mean_at(depths[point], rate, slope, is_sloped), phi, settings)
+            n_clipped += weights[point] if value <= -settings.clip else 0.0
+            value = clipped(value, settings.clip)
+            first, second = first + weights[point] * value, second + weights[point] * value * value
         sums[gene, 0] += first
         sums[gene, 1] += second
-        n_clipped += beyond
     return n_clipped
 
 
@@ -196,7 +149,7 @@ def saturated_likelihood(y: float, size: float, binomial: bool) -> float:
     return y * math.log(y / size) - rest
 
 
-@kernel
+@allocating_kernel
 def add_saturated_likelihoods(
     counts: SparseRows, size_factors: Array, group: Array, binomial: bool, sums: Array
 ) -> None:
@@ -235,7 +188,7 @@ def _add_term(values: Array, weight: float, informative: Array, by_gene: Array) 
     return total
 
 
-@kernel
+@allocating_kernel
 def add_zero_terms(
     model: BlockParameters, weights: Array, informative: Array, by_gene: Array, by_cell: Array
 ) -> None:
@@ -266,17 +219,22 @@ def add_zero_terms(
 
 @kernel
 def add_corrections(
-    counts: SparseRows, model: StrataParameters, informative: Array, by_gene: Array, by_cell: Array
+    counts: SparseRows,
+    model: BlockParameters,
+    work: Array,
+    informative: Array,
+    by_gene: Array,
+    by_cell: Array,
 ) -> None:
     """Sum the corrections that the non-zeros make.
 
     `by_gene`, genes × corrections, gains their sums. `by_cell`, cells × corrections, is set to
     their sums over the genes where `informative` is 1.
     """
-    residuals, zeros = np.empty(counts.n_columns), np.empty(counts.n_columns)
+    residuals, zeros = work[0], work[1]
     for cell in range(len(by_cell)):
         genes, values = row(counts, cell)
-        unclipped_residuals(genes, values, model, cell, residuals, zeros)
+        _unclipped(genes, values, model, cell, work)
         total = squares = detected = depth = 0.0
         for entry in range(len(genes)):
             y, weight = np.float64(values[entry]), informative[genes[entry]]

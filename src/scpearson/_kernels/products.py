@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from .compilation import Array, kernel, summing_kernel
-from .elementary import exp
+from .compilation import Array, allocating_kernel, kernel, summing_kernel
 from .sparse import SparseRows, row
 
 
@@ -52,7 +51,7 @@ def add_dense_cross(
                     target[gene] += factor * values[gene]
 
 
-@kernel
+@allocating_kernel
 def add_half_gram(rows: SparseRows, out: Array) -> None:
     """Add H, where H + Hᵀ = rowsᵀ rows.
 
@@ -94,63 +93,3 @@ def add_product(rows: SparseRows, dense: Array, out: Array) -> None:
             column, value = columns[entry], values[entry]
             for component in range(dense.shape[1]):
                 out[index, component] += value * dense[column, component]
-
-
-@kernel
-def add_transpose(matrix: Array) -> None:
-    """matrix += matrixᵀ, in strips of columns that stay in the nearest cache."""
-    for start in range(0, len(matrix), 32):
-        for index in range(start, len(matrix)):
-            for column in range(start, min(start + 32, index + 1)):
-                matrix[index, column] += matrix[column, index]
-                matrix[column, index] = matrix[index, column]
-
-
-@kernel
-def running_median(values: Array, weights: Array) -> Array:
-    """The weighted median of each full window; `weights` go with the places in the window."""
-    width = len(weights)
-    half = weights.sum() / 2
-    members = np.zeros(width, np.uint32)  # the window's members, in order of value
-    medians = np.empty(len(values) - width + 1)
-    for last in range(len(values)):
-        # The new value takes the slot of the one that leaves, and moves to its place from there.
-        slot = last
-        if last >= width:
-            slot = 0
-            for index in range(width):
-                slot += index * (members[index] == last - width)
-        while slot > 0 and values[members[slot - 1]] > values[last]:
-            members[slot] = members[slot - 1]
-            slot -= 1
-        while slot < min(last, width - 1) and values[members[slot + 1]] < values[last]:
-            members[slot] = members[slot + 1]
-            slot += 1
-        members[slot] = last
-        first = last - width + 1
-        if first >= 0:
-            reached = 0.0
-            for member in members:
-                reached += weights[np.uint64(member - first)]
-                if reached >= half:
-                    medians[first] = values[member]
-                    break
-    return medians
-
-
-@kernel
-def gaussian_sums(x: Array, columns: Array, at: Array, starts: Array, stops: Array) -> Array:
-    """Σ exp(−(x − at)²/2) · column, over x[start:stop], as columns × points of `at`.
-
-    `x` is sorted, `columns` is columns × len(x), and `starts` and `stops` go with `at`.
-    """
-    sums = np.empty((len(columns), len(at)))
-    work = np.empty(len(x))
-    for point in range(len(at)):
-        near = x[starts[point] : stops[point]]
-        weights = work[: len(near)]
-        for index in range(len(near)):
-            weights[index] = exp(-0.5 * (near[index] - at[point]) ** 2)
-        for column in range(len(columns)):
-            sums[column, point] = dot(weights, columns[column, starts[point] :])
-    return sums

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from .compilation import Array, kernel, scalar_kernel
+from .compilation import Array, allocating_kernel, kernel, scalar_kernel
 from .elementary import clamp, exp
 from .sparse import SparseRows, compress, row
 
@@ -37,6 +37,9 @@ class BlockParameters(NamedTuple):
     phi: Array  # distinct rows × genes
     phi_row: Array  # cells
     settings: Array  # cells × the fields of ResidualSettings
+    # Rows as in `phi`, or none. With any, `means` holds logarithms and μ = e^mean · scale^slope.
+    # Only the kernels for non-zeros take those.
+    slope: Array
 
 
 @register_jitable
@@ -63,9 +66,8 @@ def clipped(residual: float, clip: float) -> float:
 
 @scalar_kernel
 def read_settings(values: Array) -> ResidualSettings:
-    """In the precision of `values`."""
-    tiny = values.dtype.type(_TINY_SINGLE if values.itemsize == 4 else _TINY_DOUBLE)
-    return ResidualSettings(values[0], values[1] if values[1] > tiny else tiny, values[2])
+    floor = values[1] if values[1] > _TINY_DOUBLE else _TINY_DOUBLE
+    return ResidualSettings(values[0], floor, values[2])
 
 
 @kernel
@@ -94,57 +96,45 @@ def gather(genes: Array, scale: float, means: Array, phi: Array, mu: Array, out:
 
 
 @kernel
-def _fill_zeros(
-    scale: float, means: Array, phi: Array, settings: ResidualSettings, out: Array
-) -> int:
+def _fill_zeros(scale: float, means: Array, phi: Array, exact: ResidualSettings, out: Array) -> int:
     """All in the precision of `out`, since the residual of a zero has no cancellation."""
-    zero = out.dtype.type(0)
-    n_clipped = np.uint32(0)
+    real, n_clipped = out.dtype.type, np.uint32(0)
+    floor = _TINY_SINGLE if out.itemsize == 4 and exact.floor < _TINY_SINGLE else exact.floor
+    settings = ResidualSettings(real(exact.amplification), real(floor), real(exact.clip))
     for gene in range(len(out)):
-        value = pearson(zero, scale * means[gene], phi[gene], settings)
+        value = pearson(real(0), real(scale) * means[gene], phi[gene], settings)
         n_clipped = np.uint32(n_clipped + np.uint32(value <= -settings.clip))
         out[gene] = clipped(value, settings.clip)
-    return int(n_clipped)
-
-
-@kernel
-def _pearson_in_place(y: Array, mu: Array, phi: Array, settings: ResidualSettings) -> None:
-    for entry in range(len(y)):
-        value = clipped(pearson(y[entry], mu[entry], phi[entry], settings), settings.clip)
-        mu[entry] = value if mu[entry] > 0 else 0.0
+    return n_clipped
 
 
 @kernel
 def fill_residuals(
-    counts: SparseRows, model: BlockParameters, group: Array, out: Array, sums: Array
+    counts: SparseRows, model: BlockParameters, group: Array, work: Any, out: Array, sums: Array
 ) -> int:
     """Write residuals into `out`, cells × genes, and return how many were clipped.
 
     Unless `sums` is empty, it is groups × 2 × genes, and gains Σr and Σr² of each `group` of cells.
+    `work` is four vectors over genes: two of float64, and two in the precision of `out`.
     """
-    real, width = out.dtype.type, out.shape[1]
-    residuals, dispersions = np.empty(width), np.empty(width)
-    own_means = np.asarray(model.means[model.mean_row[0]], real)
-    own_phi = np.asarray(model.phi[model.phi_row[0]], real)
-    own_settings = np.empty(model.settings.shape[1], real)
+    real, (mu, dispersions, own_means, own_phi) = out.dtype.type, work
     n_clipped = summed = 0
     for cell in range(len(out)):
-        line, scale = out[cell], model.scale[cell]
+        line, scale, settings = out[cell], model.scale[cell], read_settings(model.settings[cell])
         means, phi = model.means[model.mean_row[cell]], model.phi[model.phi_row[cell]]
-        if cell and model.mean_row[cell] != model.mean_row[cell - 1]:
-            own_means = np.asarray(means, real)
-        if cell and model.phi_row[cell] != model.phi_row[cell - 1]:
-            own_phi = np.asarray(phi, real)
-        for field in range(len(own_settings)):
-            own_settings[field] = model.settings[cell, field]
-        rounded = read_settings(own_settings)
-        n_clipped += _fill_zeros(real(scale), own_means, own_phi, rounded, line)
+        before = model.mean_row[cell - 1], model.phi_row[cell - 1]
+        if cell == 0 or (model.mean_row[cell], model.phi_row[cell]) != before:
+            for gene in range(len(line)):
+                own_means[gene], own_phi[gene] = means[gene], phi[gene]
+        n_clipped += _fill_zeros(scale, own_means, own_phi, settings, line)
         genes, values = row(counts, cell)
-        gather(genes, scale, means, phi, residuals, dispersions)
-        _pearson_in_place(values, residuals, dispersions, read_settings(model.settings[cell]))
+        gather(genes, scale, means, phi, mu, dispersions)
         for entry in range(len(genes)):
-            value = real(residuals[entry])
-            n_clipped += int(abs(value) == rounded.clip) - int(line[genes[entry]] == -rounded.clip)
+            value = pearson(values[entry], mu[entry], dispersions[entry], settings)
+            mu[entry] = clipped(value, settings.clip) if mu[entry] > 0 else 0.0
+        for entry in range(len(genes)):
+            value, clip = real(mu[entry]), real(settings.clip)
+            n_clipped += (abs(value) == clip) - (line[genes[entry]] == -clip)
             line[genes[entry]] = value
         stop = cell + 1
         if len(sums) and (stop == len(out) or stop - summed == 4 or group[stop] != group[cell]):
@@ -159,7 +149,7 @@ def _count_with(residual: float, mu: float, phi: float, amplification: float) ->
     return np.rint(value) if value > 0 else 0.0
 
 
-@kernel
+@allocating_kernel
 def fill_corrected(
     counts: SparseRows,
     model: BlockParameters,

@@ -6,8 +6,9 @@ An output `indptr` has rows + 1 elements and starts with 0. Output `indices` and
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
-from .compilation import Array, kernel, scalar_kernel
+from .compilation import Array, allocating_kernel, kernel
 from .elementary import trailing_zeros
 
 
@@ -20,7 +21,7 @@ class SparseRows(NamedTuple):
     n_columns: int
 
 
-@scalar_kernel
+@register_jitable  # Its slices must count references if, and only if, its caller does.
 def row(rows: SparseRows, index: int) -> tuple[Array, Array]:
     """The columns and values of one row."""
     start, stop = rows.indptr[index], rows.indptr[index + 1]
@@ -45,7 +46,7 @@ def inspect_indices(indptr: Array, indices: Array) -> tuple[int, bool]:
     return largest, descents == 0
 
 
-@kernel
+@allocating_kernel
 def has_duplicates(rows: SparseRows) -> bool:
     last_row = np.full(rows.n_columns, -1, np.int32)
     for index in range(len(rows.indptr) - 1):
@@ -107,7 +108,7 @@ def take(
         indptr[index + 1] = filled
 
 
-@kernel
+@allocating_kernel
 def find_in_lines(indptr: Array, indices: Array, value: int) -> Array:
     """The position (lines,) of the first index at or above `value` in each sorted line."""
     positions = np.empty(len(indptr) - 1, np.int64)
@@ -121,7 +122,7 @@ def find_in_lines(indptr: Array, indices: Array, value: int) -> Array:
     return positions
 
 
-@kernel
+@allocating_kernel
 def transpose(
     starts: Array, stops: Array, indices: Array, data: Array, first: int, out: SparseRows
 ) -> None:

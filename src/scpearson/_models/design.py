@@ -244,7 +244,10 @@ class LeastSquares:
 
     def __init__(self, design: Design, weights: Array) -> None:
         design, transform = design.centred
-        triangle = kernels.factorise(design.grouped, np.array(weights, np.float64)).triangle
+        if len(design.columns) == 1:  # such as an intercept, for which nothing need be compiled
+            triangle = np.sqrt(design.matrix.power(2).T @ np.asarray(weights, np.float64))[None]
+        else:
+            triangle = kernels.factorise(design.grouped, np.array(weights, np.float64)).triangle
         self.kept = triangle.diagonal() > 0
         self.rank = int(self.kept.sum())
         self.column_norms = np.linalg.norm(triangle, axis=1)  # of the centred design

@@ -12,7 +12,6 @@ import numpy as np
 from .._blocks.counts import Counts
 from .._blocks.parts import Block, frozen
 from .._kernels.compilation import Array
-from .._kernels.nonzeros import StrataParameters
 from .._kernels.residuals import STEEP_SLOPE, BlockParameters, to_means
 from .design import Design, members
 
@@ -22,7 +21,8 @@ def block_parameters(
 ) -> BlockParameters:
     """In the types that the kernels are compiled for. `phi` and `settings` are per split."""
     means_and_rows = frozen(scale, np.float64), frozen(means), frozen(mean_row, np.int32)
-    return BlockParameters(*means_and_rows, frozen(phi), frozen(split, np.int32), settings[split])
+    by_split = frozen(phi), frozen(split, np.int32), settings.take(split, axis=0)
+    return BlockParameters(*means_and_rows, *by_split, slope=frozen(np.empty((0, 0))))
 
 
 def _inverse_link(eta: Array) -> Array:
@@ -58,10 +58,11 @@ class Strata:
     def rates(self) -> Array:
         return _inverse_link(self.log_rates)
 
-    def of_rows(self, rows: slice) -> StrataParameters:
-        per_cell = frozen(self.size_factors[rows], np.float64), frozen(self.code[rows], np.int32)
-        shared = self.split, self.rates, self.log_rates, self.slope, self.phi, self.settings
-        return StrataParameters(*per_cell, *map(frozen, shared))
+    def of_rows(self, rows: slice | Array) -> BlockParameters:
+        """With any slopes as they are, for the kernels that visit only non-zeros."""
+        code, means = self.code[rows], self.log_rates if self.is_sloped else self.rates
+        fields = self.size_factors[rows], means, code, self.phi, self.split[code], self.settings
+        return block_parameters(*fields)._replace(slope=self.slope)
 
     def parameters(self, stratum: Array, size_factors: Array) -> BlockParameters:
         """Of real or imagined cells. With slopes, their size factors must be above 0."""

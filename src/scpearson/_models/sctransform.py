@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.polynomial.polynomial import polyval
 from scipy import special
 
@@ -12,7 +13,6 @@ from .._blocks.resources import map_threads
 from .._kernels.compilation import Array
 from .._kernels.glm import ESTIMATE_ONCE, KEEP_PHI, fit_genes
 from .._kernels.likelihood import trigamma
-from .._kernels.products import gaussian_sums, running_median
 from .._kernels.residuals import to_means
 from .design import Design
 from .glm.solver import Solver
@@ -49,7 +49,14 @@ def median_trend(abundance: Array, phi: Array) -> Array:
     reach = min(max(int(_TREND_WINDOW * len(phi)) // 2, 50), (len(phi) - 1) // 2)
     order = np.lexsort((phi, abundance))
     weights = np.exp(-0.5 * (3 * np.arange(-reach, reach + 1) / max(reach, 1)) ** 2)
-    medians = np.pad(running_median(phi[order], weights), reach, mode="edge")
+    # Each value's rank and its place in the window (under 1,024) sort as one number.
+    ranks, ordered = np.argsort(np.argsort(phi[order])), np.sort(phi)
+    keys = sliding_window_view(ranks.astype(np.int32) << 10, len(weights)) + np.arange(
+        len(weights), dtype=np.int32
+    )
+    keys.sort(axis=1)
+    middle = (weights.take(keys & 1023).cumsum(axis=1) >= weights.sum() / 2).argmax(axis=1)
+    medians = np.pad(ordered[keys[np.arange(len(keys)), middle] >> 10], reach, mode="edge")
     # Genes of equal abundance get one value, whatever their order.
     levels, level = np.unique(abundance[order], return_inverse=True)
     return np.interp(abundance, levels, np.bincount(level, medians) / np.bincount(level))
@@ -62,13 +69,16 @@ def _spread(x: Array, iqr_of_normal: float) -> float:
 
 
 def _gaussian_sums(x: Array, columns: Array, at: Array, sigma: float) -> Array:
-    """Over the sorted `x` within 4σ. Where there is none, the nearest stands in."""
-    starts = np.searchsorted(x, at - 4 * sigma)
-    stops = np.searchsorted(x, at + 4 * sigma, side="right")
-    columns = np.ascontiguousarray(columns)
-    sums = gaussian_sums(x / sigma, columns, at / sigma, starts, stops)
-    nearest = np.searchsorted((x[1:] + x[:-1]) / 2, at[starts == stops])
-    sums[:, starts == stops] = np.exp(-8) * columns[:, nearest]
+    """Over the sorted `x` within 4σ. Where there is none, the nearest stands in. Row 0 is ones."""
+    sums = np.empty((len(columns), len(at)))
+    for points in (
+        np.array_split(np.arange(len(at)), len(at) // 64 + 1) if len(at) else ()
+    ):  # `at` is sorted too.
+        near = slice(*np.searchsorted(x, at[points[[0, -1]]] + [-5 * sigma, 5 * sigma]))
+        squares = np.square((x[near, None] - at[points]) / sigma)
+        sums[:, points] = columns[:, near] @ (np.exp(-0.5 * squares) * (squares <= 16))
+    nearest = np.searchsorted((x[1:] + x[:-1]) / 2, at[(is_alone := sums[0] == 0)])
+    sums[:, is_alone] = np.exp(-8) * columns[:, nearest]
     return sums
 
 
