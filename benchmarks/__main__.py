@@ -15,29 +15,31 @@ SUITES = {
     "linear": peers.linear_models,
     "fits": peers.fits,
     "designs": peers.designs,
-    "embedding": peers.embedding,
+    "first_calls": peers.first_calls,
     "recipes": peers.recipes,
     "accuracy": accuracy.label_votes,
     "clusters": accuracy.clusters,
-    "accuracy_all": accuracy.votes_on_all_cells,
+    "accuracy_2500": accuracy.votes_on_2500_cells,
     "accuracy_300": accuracy.votes_on_300_cells,
     "denoising": denoising.special_cases,
     "n_signal": denoising.signal_components,
     "integration": integration.studies,
     "integration_by_study": integration.by_study,
     "integration_cases": integration.special_cases,
+    "trajectories": denoising.real_trajectories,
     "transfer": projection.label_transfer,
     "ingest": projection.ingest,
     "novelty": projection.novelty,
     "umaps": showcase.umaps,
     "atlas": scale.atlas,
+    "samples": scale.samples,
     "million": scale.million,
     "ten_million": scale.ten_million,
     "cluster": scale.cluster,
     "sweep": sweep.functions,
     "containers": sweep.containers,
 }
-DEFAULT = "residuals", "linear", "fits", "embedding", "recipes"
+DEFAULT = "residuals", "linear", "fits", "recipes"
 
 
 def main() -> None:

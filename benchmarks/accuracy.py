@@ -34,6 +34,11 @@ LABELS = {
     "her2st_h1": "label",
     "mob_st": "label",
     "merfish_poa": "label",
+    # These four had no part in the choice of the defaults.
+    "pancreas_2tech": "label",
+    "worm_embryo": "label",
+    "onek1k_40donors": "label",
+    "pancreas_endocrine": "label",
 }
 Rows = Iterator[dict[str, str]]
 Embeddings = dict[str, np.ndarray]
@@ -66,7 +71,6 @@ def log1p_scores(adata: AnnData) -> Embeddings:
     plain = sc.pp.pca(expression, n_comps=50)
     return {
         "log1p": plain,
-        "log1p, 30": plain[:, :30],
         "log1p, 15": plain[:, :15],
         "scaled, 30": sc.pp.pca(sc.pp.scale(expression, max_value=10), n_comps=30),
         "cosine": normalize(plain),
@@ -169,8 +173,8 @@ def _table(
 
 
 def label_votes() -> Rows:
-    """Votes on up to 2,500 cells."""
-    return _table(vote_accuracy, lambda name: [_standard_case(name)])
+    """Votes on all cells."""
+    return _table(vote_accuracy, lambda name: [_case(name, None, 0)])
 
 
 def clusters() -> Rows:
@@ -178,8 +182,8 @@ def clusters() -> Rows:
     return _table(cluster_accuracy, lambda name: [_standard_case(name)])
 
 
-def votes_on_all_cells() -> Rows:
-    return _table(vote_accuracy, lambda name: [_case(name, None, 0)])
+def votes_on_2500_cells() -> Rows:
+    return _table(vote_accuracy, lambda name: [_standard_case(name)])
 
 
 def votes_on_300_cells() -> Rows:

@@ -53,6 +53,19 @@ def kang_times_four() -> AnnData:
     return adata[:, adata.X.getnnz(axis=0) > 0].copy()
 
 
+def stacked(name: str, n_cells: int) -> AnnData:
+    """Thinned copies of a real set."""
+    source = real(name)
+    return AnnData(sparse.vstack(list(_thinned_copies(source, n_cells, 0)), format="csr"))
+
+
+def in_samples(adata: AnnData, n_samples: int) -> AnnData:
+    """With runs of cells as ``obs["sample"]``."""
+    codes = np.arange(adata.n_obs) * n_samples // adata.n_obs
+    adata.obs["sample"] = pd.Categorical(codes.astype(str))
+    return adata
+
+
 def _written_once(name: str, write: Callable[[Path], None]) -> Path:
     if not (path := CACHE / name).exists():
         CACHE.mkdir(exist_ok=True)
@@ -65,19 +78,17 @@ def _written_once(name: str, write: Callable[[Path], None]) -> Path:
 def kang_file(n_cells: int, kind: str = "plain", seed: int = 0) -> Path:
     """kang_ifnb thinned up to `n_cells`, as anndata writes it.
 
-    `kind` is "plain", "gzip", "csc", "zarr", or "raw": gzip with the counts in `raw`.
+    `kind` is "plain", "gzip", "csc" or "zarr".
     """
 
     def write(path: Path) -> None:
         adata = bare(_thinned_kang(n_cells, seed))
         if kind == "csc":
             adata.X = adata.X.tocsc()
-        if kind == "raw":
-            adata.raw, adata.X = adata, sparse.csr_matrix(adata.shape, dtype=np.float32)
         if kind == "zarr":
             adata.write_zarr(path)
         else:
-            adata.write_h5ad(path, compression="gzip" if kind in ("gzip", "raw") else None)
+            adata.write_h5ad(path, compression="gzip" if kind == "gzip" else None)
 
     suffix = "zarr" if kind == "zarr" else "h5ad"
     return _written_once(f"kang_{n_cells}_{kind}_{seed}.{suffix}", write)

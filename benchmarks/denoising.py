@@ -9,7 +9,16 @@ from scipy import sparse
 
 import scpearson as scp
 
-from .accuracy import N_CELLS, Rows, draw, label_codes, neighbours, recipe_scores, vote_accuracy
+from .accuracy import (
+    N_CELLS,
+    Rows,
+    draw,
+    label_codes,
+    log1p_scores,
+    neighbours,
+    recipe_scores,
+    vote_accuracy,
+)
 from .data import bare
 
 _METHODS = {
@@ -169,3 +178,23 @@ def signal_components() -> Rows:
             scp.pp.recipe(result := bare(adata), n_comps=n_comps)
             row[f"n_comps={n_comps}"] = str(result.uns["pca"]["n_signal"])
         yield row
+
+
+def real_trajectories() -> Rows:
+    """The mean gap between neighbours along the truth, over that between random cells."""
+    for name, column in (
+        ("pancreas_endocrine", "stage"),
+        ("worm_embryo", "time"),
+        ("cellmix_9cell", "label"),
+    ):
+        adata = draw(name, None)
+        truth = adata.obs[column]
+        if name == "cellmix_9cell":  # A label gives the number of cells from each of three lines.
+            truth = truth.astype(str).str.extractall(r"(\d+)")[0].unstack()
+        truth = truth.to_numpy(float).reshape(adata.n_obs, -1)
+        chance = np.linalg.norm(truth - np.roll(truth, 1, axis=0), axis=1).mean()
+        gaps = {
+            method: np.linalg.norm(truth[neighbours(points)] - truth[:, None], axis=2).mean()
+            for method, points in (log1p_scores(adata) | _embed(adata)).items()
+        }
+        yield {"Data": name, **{method: f"{gap / chance:.3f}" for method, gap in gaps.items()}}

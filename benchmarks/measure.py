@@ -52,11 +52,11 @@ def measure(
     return Cost(*np.median(costs, axis=0))
 
 
-def in_new_process(code: str, **environment: str) -> Cost:
+def in_new_process(code: str, **environment: str) -> str:
+    """What it prints."""
     settings = [f"{name}={value}" for name, value in environment.items()]
-    start = time.perf_counter()
-    subprocess.run(["env", *settings, sys.executable, "-W", "ignore", "-c", code], check=True)
-    return Cost(time.perf_counter() - start)
+    command = "env", *settings, sys.executable, "-W", "ignore", "-c", code
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def in_r(work: str, values: Any, obs: pd.DataFrame) -> Cost:

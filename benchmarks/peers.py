@@ -12,7 +12,7 @@ from formulaic import model_matrix
 
 import scpearson as scp
 
-from .data import FOLDER, bare, kang_times_four, real
+from .data import FOLDER, bare, in_samples, kang_times_four, real, stacked
 from .measure import Cost, fill_output, in_new_process, in_r, measure, row
 
 Rows = Iterator[dict[str, str]]
@@ -34,38 +34,38 @@ def _with_depth(name: str) -> AnnData:
     return adata
 
 
-def _new_process() -> Rows:
-    read = f"import anndata; a = anndata.read_h5ad({str(FOLDER / 'pbmc3k.h5ad')!r})\n"
-    ours = read + "import scpearson as scp; scp.pp.fit_nb(a); scp.pp.pearson_residuals(a)"
-    theirs = read + "import scanpy as sc; sc.experimental.pp.normalize_pearson_residuals(a)"
-    with TemporaryDirectory() as cache:
-        cold = in_new_process(ours, NUMBA_CACHE_DIR=cache)
-        warm = sorted(in_new_process(ours, NUMBA_CACHE_DIR=cache) for _ in range(5))[2]
-    scanpy = sorted(in_new_process(theirs) for _ in range(5))[2]
-    yield row("pbmc3k, new process, import to layer", warm, "scanpy", scanpy)
-    yield row("compiling for that, once", Cost(cold.seconds - warm.seconds))
-    recipe = read + "import scpearson as scp; scp.pp.recipe(a)"
-    with TemporaryDirectory() as cache:
-        cold, warm = (in_new_process(recipe, NUMBA_CACHE_DIR=cache) for _ in range(2))
-    yield row("compiling for the recipe, once", Cost(cold.seconds - warm.seconds))
-    ours, theirs = (
-        min(in_new_process(f"import {names}") for _ in range(5))
-        for names in ("anndata, scpearson", "anndata")
+def first_calls() -> Rows:
+    """In new processes with an empty numba cache, after imports and reading pbmc3k."""
+
+    def seconds(*steps: str) -> list[Cost]:
+        code = "import anndata, scanpy as sc, scpearson as scp, time\n"
+        code += f"a = anndata.read_h5ad({str(FOLDER / 'pbmc3k.h5ad')!r})"
+        code += "".join(
+            f"\nt = time.perf_counter(); {s}; print(time.perf_counter() - t)" for s in steps
+        )
+        with TemporaryDirectory() as cache:
+            return [
+                Cost(float(each)) for each in in_new_process(code, NUMBA_CACHE_DIR=cache).split()
+            ]
+
+    ours, seurat, again = seconds(
+        *(f"scp.pp.recipe(a, flavor={each!r})" for each in ("recommended", "seurat", "recommended"))
     )
-    yield row("new process, import alone", ours, "importing anndata", theirs)
+    steps = "normalize_total(a)", "log1p(a)", "highly_variable_genes(a, n_top_genes=2000)", "pca(a)"
+    (theirs,) = seconds("; ".join(f"sc.pp.{step}" for step in steps))
+    yield row("the first `recipe`", ours, "scanpy's first log1p PCA", theirs)
+    yield row('the first `flavor="seurat"` after that', seurat)
+    yield row("the second `recipe`", again)
 
 
 def residuals() -> Rows:
     large = kang_times_four()
     ours = measure(partial(fit_and_layer, large))
-    scanpy = measure(lambda: sc.experimental.pp.normalize_pearson_residuals(bare(large)))
+    scanpy = measure(
+        lambda: sc.experimental.pp.normalize_pearson_residuals(bare(large)), warm=True, repeats=1
+    )
     yield row("kang × 4, fit and layer", ours, "scanpy", scanpy)
     yield row("the same", ours, "filling the output", measure(partial(fill_output, large.shape)))
-    part = large[:30_000].copy()
-    scanpy = measure(lambda: sc.experimental.pp.normalize_pearson_residuals(bare(part)))
-    yield row(
-        "30,000 cells, fit and layer", measure(partial(fit_and_layer, part)), "scanpy", scanpy
-    )
 
     kang = real("kang_ifnb")
     scp.pp.fit_nb(kang, means_out="mu")
@@ -74,7 +74,6 @@ def residuals() -> Rows:
     numpy = measure(lambda: (kang.X.toarray() - mu) / np.sqrt(mu + phi * mu**2))
     yield row("kang_ifnb, supplied float32 means", ours, "NumPy", numpy)
     yield row("the same", ours, "copying the means", measure(mu.copy))
-    yield from _new_process()
 
 
 def _projection(values: np.ndarray, design: np.ndarray) -> np.ndarray:
@@ -156,46 +155,29 @@ def recipes() -> Rows:
     import crest
 
     def recipe(adata: AnnData, **keywords: Any) -> Cost:
-        return measure(lambda: scp.pp.recipe(bare(adata), **keywords))
+        return measure(lambda: scp.pp.recipe(bare(adata), **keywords), patience=4)
 
-    simulated = scp.datasets.simulate(45_000, 12_000, n_groups=12, depth=2500, rng=0)
-    for name, adata in (("45,000 simulated cells", simulated), ("kang × 4", kang_times_four())):
-        ours, theirs = recipe(adata), measure(partial(_crest, crest.BioFrame.from_anndata(adata)))
-        yield row(f"recipe, {name}", ours, "crest-sc", theirs)
-    yield row("the same", ours, "n_jobs=1", recipe(adata, n_jobs=1))
-    yield row("the same", ours, "n_jobs=64", recipe(adata, n_jobs=64))
-    yield row("the same", ours, "denoise=False", recipe(adata, denoise=False))
-    yield row('recipe, flavor="seurat"', recipe(adata, flavor="seurat"), "our default", ours)
-
-    scp.pp.fit_nb(adata)
-    select = partial(scp.pp.highly_variable_genes, adata)
-    by_variance = "selection by variance", measure(select)
-    yield row("selection by deviance", measure(partial(select, statistic="deviance")), *by_variance)
-    yield row("check_fit", measure(partial(scp.tl.check_fit, adata)), *by_variance)
-
-
-def embedding() -> Rows:
-    large, scanpy = kang_times_four(), sc.experimental.pp
-    scp.pp.recipe(selected := bare(large))
-    mask = selected.var["highly_variable"].to_numpy()
-
-    def after_fit(step: Any, **keywords: Any) -> None:
-        scp.pp.fit_nb(adata := bare(large))
-        step(adata, **keywords)
-
-    def scanpy_pca() -> None:
-        scanpy.normalize_pearson_residuals_pca(
-            bare(large), mask_var=mask, kwargs_pca={"svd_solver": "covariance_eigh"}
-        )
-
+    for name, adata in (
+        ("40,000 deep cells (pancreas_2tech)", stacked("pancreas_2tech", 40_000)),
+        ("500,000 cells of a panel (mop_10x)", stacked("mop_10x", 500_000)),
+        ("kang × 4", kang_times_four()),
+    ):
+        crest_cost = measure(partial(_crest, crest.BioFrame.from_anndata(adata)), repeats=3)
+        yield row(f"recipe, {name}", ours := recipe(adata), "crest-sc", crest_cost)
+    scanpy = partial(sc.experimental.pp.recipe_pearson_residuals, n_top_genes=2000)
     yield row(
-        "selection",
-        measure(partial(after_fit, scp.pp.highly_variable_genes)),
-        "scanpy",
-        measure(lambda: scanpy.highly_variable_genes(bare(large), n_top_genes=2000)),
+        "the same", ours, "scanpy's Pearson recipe", measure(lambda: scanpy(bare(adata)), warm=True)
     )
-    ours = measure(partial(after_fit, scp.pp.pca, mask=mask))
-    yield row("PCA, 2,000 genes", ours, "scanpy, covariance_eigh", measure(scanpy_pca))
-    ours = measure(lambda: scp.pp.recipe(bare(large)))
-    theirs = measure(lambda: scanpy.recipe_pearson_residuals(bare(large), n_top_genes=2000))
-    yield row("recipe", ours, "scanpy", theirs)
+    yield row(
+        "the same", ours, "`batch`, 60 samples", recipe(in_samples(adata, 60), batch="sample")
+    )
+    yield row("the same", ours, '`flavor="seurat"`', recipe(adata, flavor="seurat"))
+
+    def fit_and_select() -> None:
+        scp.pp.fit_nb(fitted := bare(adata))
+        scp.pp.highly_variable_genes(fitted)
+
+    theirs = measure(
+        lambda: sc.experimental.pp.highly_variable_genes(bare(adata), n_top_genes=2000), repeats=2
+    )
+    yield row("fit and selection, kang × 4", measure(fit_and_select), "scanpy", theirs)

@@ -11,27 +11,53 @@ from typing import Any
 import anndata
 import dask
 import numpy as np
+import scanpy as sc
 from anndata import AnnData
 from anndata.experimental import read_lazy
 from distributed import Client, LocalCluster
 
 import scpearson as scp
 
-from .data import kang_file, repeated_file
+from .data import in_samples, kang_file, repeated_file
 from .measure import Cost, figure, measure, resident_megabytes
 
 Rows = Iterator[dict[str, str]]
 Result = tuple[Cost, float]  # with the peak resident megabytes of the whole process
 Load = Callable[..., Any]
-MILLION, ATLAS, WARM_UP = 1_000_000, 200_000, 10_000
+MILLION, ATLAS, STUDY, WARM_UP = 1_000_000, 200_000, 100_000, 10_000
 
 _backed = partial(anndata.read_h5ad, backed="r")
-_from_raw = partial(scp.pp.recipe, use="raw")
 
 
-def _filtered(*paths: Path, lazy_obs: bool = False) -> AnnData:
+def _n_samples(adata: AnnData) -> int:
+    return {MILLION: 200, STUDY: 60}.get(adata.n_obs, 4)
+
+
+def _integrate(adata: AnnData) -> None:
+    scp.pp.recipe(in_samples(adata, _n_samples(adata)), batch="sample", integrate=True)
+
+
+def _harmony(adata: AnnData) -> None:
+    scp.pp.recipe(in_samples(adata, _n_samples(adata)), batch="sample")
+    sc.pp.harmony_integrate(adata, "obs.sample")
+
+
+@cache
+def _reference() -> AnnData:
+    scp.pp.recipe(reference := anndata.read_h5ad(kang_file(WARM_UP)))
+    return reference
+
+
+def _project(adata: AnnData, integrate: bool = False) -> None:
+    scp.tl.project(adata, _reference(), integrate=integrate)
+
+
+_project_as_sample = partial(_project, integrate=True)
+
+
+def _filtered(*paths: Path) -> AnnData:
     parts = [read_lazy(path) for path in paths]
-    for part in [] if lazy_obs else parts:
+    for part in parts:
         part.obs = part.obs.to_memory()
     adata = anndata.concat(parts, index_unique="-")
     return adata[np.random.default_rng(0).random(adata.n_obs) < 0.8].copy()
@@ -77,7 +103,7 @@ def _isolated(work: Any, load: Load, n_cells: int, kind: str) -> Result:
 
 def _row(name: str, n_cells: int, ours: Result, peer: str, theirs: Result) -> dict[str, str]:
     return {
-        "`recipe` on": name,
+        "Input": name,
         "Cells": f"{n_cells:,}",
         "Seconds": figure(ours[0].seconds),
         "Peak resident MB": figure(ours[1]),
@@ -97,7 +123,7 @@ def _beside_memory(name: str, n_cells: int, load: Load, kind: str = "plain") -> 
 
 
 def _beside_loading(name: str, n_cells: int, kind: str = "gzip") -> dict[str, str]:
-    ours = _isolated(_from_raw if kind == "raw" else scp.pp.recipe, _backed, n_cells, kind)
+    ours = _isolated(scp.pp.recipe, _backed, n_cells, kind)
     return _row(
         name, n_cells, ours, "`read_h5ad`", _isolated(anndata.read_h5ad, Path, n_cells, kind)
     )
@@ -106,17 +132,25 @@ def _beside_loading(name: str, n_cells: int, kind: str = "gzip") -> dict[str, st
 def atlas() -> Rows:
     """Each way to save 200,000 cells."""
     yield _beside_loading("backed, gzip", ATLAS)
-    yield _beside_loading('backed, gzip, `use="raw"`', ATLAS, "raw")
     yield _beside_memory("backed, CSC", ATLAS, _backed, "csc")
     yield _beside_memory("`read_lazy`, zarr", ATLAS, read_lazy, "zarr")
     yield _beside_memory("`read_lazy`, five files, filtered", ATLAS, _filtered, "five files")
-    lazy_obs = partial(_filtered, lazy_obs=True)
-    yield _beside_memory("the same, with `obs` left lazy", ATLAS, lazy_obs, "five files")
 
 
 def million() -> Rows:
-    yield _beside_memory("backed", MILLION, _backed)
-    yield _beside_loading("backed, gzip", MILLION)
+    plain, ours = (
+        _isolated(work, _backed, MILLION, "plain") for work in (scp.pp.recipe, _integrate)
+    )
+    yield _row("backed", MILLION, plain, "", (Cost(np.nan), np.nan))
+    yield _row("backed, 200 samples, `integrate`", MILLION, ours, "the plain recipe", plain)
+
+
+def samples() -> Rows:
+    cost = partial(_isolated, load=_backed, n_cells=STUDY, kind="plain")
+    ours, peer = cost(_integrate), "`recipe(batch=...)` and Harmony"
+    yield _row("backed, 60 samples, `integrate`", STUDY, ours, peer, cost(_harmony))
+    for name, work in (("`project`", _project), ("`project`, `integrate`", _project_as_sample)):
+        yield _row(f"backed, {name}", STUDY, cost(work), "`recipe`", cost(scp.pp.recipe))
 
 
 def ten_million() -> Rows:

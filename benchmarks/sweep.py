@@ -59,6 +59,8 @@ def _jobs(adata: AnnData, batch: str | None) -> Iterator[Job]:
     yield "deviance selection", bind(scp.pp.highly_variable_genes, statistic="deviance", out=True)
     yield "check_fit", bind(scp.tl.check_fit, by=batch)
     yield "project", bind(scp.tl.project, reference=adata, out=True)
+    yield "project, integrate", bind(scp.tl.project, reference=adata, integrate=True, out=True)
+    yield "recipe, integrate", bind(scp.pp.recipe, batch=batch or "group", integrate=True)
     genes = adata.var_names[np.argsort(np.asarray(adata.var["means"]))[::-1][:10]]
     yield "get.residuals, 10 genes", bind(scp.get.residuals, genes=genes)
     yield "the same, quantile", bind(scp.get.residuals, genes=genes, kind="quantile", rng=0)

@@ -136,3 +136,21 @@ def test_a_refusal_is_a_message_and_writes_nothing(adata, tmp_path):
     assert (refusal.returncode, output.exists()) == (1, False)
     assert "--use 'layers.counts'" in refusal.stderr
     assert "Traceback" not in refusal.stderr
+
+
+def test_compiling_ahead_leaves_nothing_to_compile():
+    code = """
+import sys, scpearson as scp, scpearson.__main__ as command
+from numba.core import event
+sys.argv[1:] = ["--compile"]
+command.main()
+adata = scp.datasets.simulate(2000, 3000, n_groups=4, rng=1)
+with event.install_recorder("numba:compiler_lock") as recorder:
+    scp.pp.recipe(adata, flavor="seurat")
+    scp.pp.recipe(adata)
+    scp.pp.pearson_residuals(adata)
+    scp.tl.check_fit(adata)
+print(len(recorder.buffer))
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout.split()[-1:] == ["0"], result.stderr

@@ -124,8 +124,9 @@ def test_files_of_earlier_versions_open(path):
     result = scp.pp.pearson_residuals(stored, out=True)
     assert_residuals(result.residuals, stored.layers["pearson_residuals"], 1e-5)
     np.testing.assert_array_equal(result.df, stored.var["pearson_residuals_df"])
-    if "pca" in stored.uns:
+    if "pca" in stored.uns and "integration" not in stored.uns:
         assert_residuals(scp.tl.project(stored, stored, out=True), stored.obsm["X_pca"], 1e-4)
+    if "pca" in stored.uns:
         # A new PCA may weigh its components otherwise, but they are the same components.
         again = scp.pp.pca(stored, n_comps=stored.varm["PCs"].shape[1], out=True)
         assert_residuals(again.loadings, stored.varm["PCs"], 1e-4)

@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 
 import anndata
+import numpy as np
 import pandas as pd
 import scipy.io
 from anndata import AnnData
 
-from . import datasets, io, pl, pp
+from . import datasets, io, pl, pp, tl
 from ._anndata.entries import expression_features, gene_labels
 from ._models import METHODS
 
@@ -121,7 +122,34 @@ def _save_figure(adata: AnnData, path: Path) -> None:
     print(f"Saved a figure to {path}")
 
 
+def _compile() -> None:
+    """Run each kernel once on each usual type of counts, so that numba caches it."""
+    small = datasets.simulate(n_cells=1200, n_genes=400, n_groups=2, phi=0.1, depth=100, rng=0)
+    small.obs["x"] = np.linspace(0, 1, small.n_obs)
+    for dtype in ("float32", "float64"):  # Whole numbers are read as one of these.
+        counts = small.X.astype(dtype)
+        wide = counts.copy()
+        wide.indices, wide.indptr = counts.indices.astype("int64"), counts.indptr.astype("int64")
+        for matrix in (counts, wide, counts.tocsc(), counts.toarray()):
+            adata = AnnData(matrix, obs=small.obs.copy())
+            for fit in ({"method": "sct_v1"}, {"method": "glm", "design": "~ group + x"}, {}):
+                pp.fit_nb(adata, **fit)
+                pp.pearson_residuals(adata, out=True)
+                pp.highly_variable_genes(adata)
+                tl.check_fit(adata)
+            pp.highly_variable_genes(adata, statistic="deviance")
+            pp.corrected_counts(adata)
+            pp.recipe(adata, flavor="seurat", regress_out="x")
+            pp.recipe(adata, batch=np.arange(adata.n_obs) % 2, integrate=True)
+            tl.project(adata.copy(), adata, integrate=False)
+            tl.residual_variance(adata, design="~ x", weights="X", residuals_out="lm_residuals")
+    print("The kernels are compiled and cached.")
+
+
 def _run(options: argparse.Namespace) -> None:
+    if options.compile:
+        with warnings.catch_warnings(action="ignore"):
+            return _compile()
     _check_new(options.output, "--output")
     _check_new(options.figure, "--figure")
     if options.file:
@@ -146,6 +174,7 @@ def main() -> None:
         choices=METHODS,
         help="the model behind the median residual variance and --output",
     )
+    parser.add_argument("--compile", action="store_true", help="only compile ahead, and stop")
     parser.add_argument("--allow-fractional", action="store_true", help="accept estimated counts")
     parser.add_argument(
         "--output", type=Path, help="a new .h5ad or .zarr for the data and the residual layer"

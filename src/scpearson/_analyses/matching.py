@@ -88,24 +88,29 @@ class Matches(NamedTuple):
 def match(scores: Array, batch: Array, linked: Array) -> Matches:
     """Between the batches that are `linked`, which is batches × batches."""
     points = normalize(scores)
-    local_means, ends = points.copy(), []
+    local_means, inner, outer = points.copy(), [], []
     for code in np.unique(batch):
         own, others = np.flatnonzero(batch == code), np.flatnonzero(linked[code][batch])
-        queries = np.r_[own, others]
-        found = own[nearest(points[own], points[queries], N_NEIGHBOURS)]
+        found = own[nearest(points[own], points[np.r_[own, others]], N_NEIGHBOURS)]
         # Distances between the means of neighbourhoods show states, not the cells' own noise.
         local_means[own] = points[found[: len(own), : max(len(own) // 10, 1)]].mean(axis=1)
-        ends.append([queries.repeat(found.shape[1]), found.ravel()])
-    rows, columns = np.hstack(ends)
+        inner.append([own.repeat(found.shape[1]), found[: len(own)].ravel()])
+        outer.append([others.repeat(found.shape[1]), found[len(own) :].ravel()])
     within, across = (
-        sparse.csr_array((np.ones(kept.sum()), (rows[kept], columns[kept])), (len(batch),) * 2)
-        for kept in (batch[rows] == batch[columns], batch[rows] != batch[columns])
+        sparse.csr_array((np.ones(ends.shape[1]), tuple(ends)), (len(batch),) * 2)
+        for ends in map(np.hstack, (inner, outer))
     )
     cell, partner = across.multiply(across.T).nonzero()
 
     local_means = normalize(local_means)
-    cosine = np.einsum("mk,mk->m", local_means[cell], local_means[partner])
-    distance, (low, high) = np.maximum(1.0 - cosine, 1e-5), np.sort(batch[[cell, partner]], axis=0)
+    chunks = zip(
+        *(np.array_split(each, len(cell) // 2000 + 1) for each in (cell, partner)), strict=True
+    )
+    cosine = np.concatenate(
+        [np.einsum("mk,mk->m", local_means[a], local_means[b]) for a, b in chunks]
+    )
+    distance, ends = np.maximum(1.0 - cosine, 1e-5), (batch[cell], batch[partner])
+    low, high = np.minimum(*ends), np.maximum(*ends)
     pair = pd.factorize(low.astype(np.int64) * len(linked) + high, sort=True)[0]
     # Each pair has its own scale, or close donors would outweigh the matches across chemistries.
     relative = distance / pd.Series(distance).groupby(pair).quantile(0.25).to_numpy()[pair]
