@@ -188,9 +188,10 @@ def real_trajectories() -> Rows:
         ("cellmix_9cell", "label"),
     ):
         adata = draw(name, None)
+        adata = adata[adata.obs[column].notna()].copy()
         truth = adata.obs[column]
         if name == "cellmix_9cell":  # A label gives the number of cells from each of three lines.
-            truth = truth.astype(str).str.extractall(r"(\d+)")[0].unstack()
+            truth = truth.astype(str).str.extractall(r"(\d+)")[0].unstack().loc[truth.index]
         truth = truth.to_numpy(float).reshape(adata.n_obs, -1)
         chance = np.linalg.norm(truth - np.roll(truth, 1, axis=0), axis=1).mean()
         gaps = {

@@ -222,6 +222,7 @@ def check_supplied_model(draw):
     return reached
 
 
+@pytest.mark.filterwarnings("ignore:The supplied means are not on the scale")  # They are random.
 def test_supplied_models(monkeypatch):
     assert_most_reach_the_numbers(check_supplied_model, range(N_SEEDS), monkeypatch)
 

@@ -7,6 +7,7 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import anndata
 import numpy as np
@@ -126,13 +127,14 @@ def _compile() -> None:
     """Run each kernel once on each usual type of counts, so that numba caches it."""
     small = datasets.simulate(n_cells=1200, n_genes=400, n_groups=2, phi=0.1, depth=100, rng=0)
     small.obs["x"] = np.linspace(0, 1, small.n_obs)
+    fits: Any = {"method": "sct_v1"}, {"method": "glm", "design": "~ group + x"}, {}
     for dtype in ("float32", "float64"):  # Whole numbers are read as one of these.
         counts = small.X.astype(dtype)
         wide = counts.copy()
         wide.indices, wide.indptr = counts.indices.astype("int64"), counts.indptr.astype("int64")
         for matrix in (counts, wide, counts.tocsc(), counts.toarray()):
             adata = AnnData(matrix, obs=small.obs.copy())
-            for fit in ({"method": "sct_v1"}, {"method": "glm", "design": "~ group + x"}, {}):
+            for fit in fits:
                 pp.fit_nb(adata, **fit)
                 pp.pearson_residuals(adata, out=True)
                 pp.highly_variable_genes(adata)

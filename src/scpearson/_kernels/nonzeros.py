@@ -77,7 +77,7 @@ def add_nonzero_corrections(
                 narrow = _corrections(residual, zero, tight)
                 changes[split, genes[entry], 0] += narrow[0] - wide[0]
                 changes[split, genes[entry], 1] += narrow[1] - wide[1]
-                n_clipped += (abs(residual) >= clip) - (zero <= -clip)
+                n_clipped += int(abs(residual) >= clip) - int(zero <= -clip)
         for entry in range(len(genes)):
             residuals[entry], zeros[entry] = _corrections(residuals[entry], zeros[entry], clip)
         for entry in range(len(genes)):

@@ -105,7 +105,7 @@ def _fill_zeros(scale: float, means: Array, phi: Array, exact: ResidualSettings,
         value = pearson(real(0), real(scale) * means[gene], phi[gene], settings)
         n_clipped = np.uint32(n_clipped + np.uint32(value <= -settings.clip))
         out[gene] = clipped(value, settings.clip)
-    return n_clipped
+    return int(n_clipped)
 
 
 @kernel
@@ -134,7 +134,7 @@ def fill_residuals(
             mu[entry] = clipped(value, settings.clip) if mu[entry] > 0 else 0.0
         for entry in range(len(genes)):
             value, clip = real(mu[entry]), real(settings.clip)
-            n_clipped += (abs(value) == clip) - (line[genes[entry]] == -clip)
+            n_clipped += int(abs(value) == clip) - int(line[genes[entry]] == -clip)
             line[genes[entry]] = value
         stop = cell + 1
         if len(sums) and (stop == len(out) or stop - summed == 4 or group[stop] != group[cell]):
