@@ -172,6 +172,8 @@ def test_reads_beside_molecules():
 def test_refusals(adata):
     with refused(adata, "needs `batch`"):
         scp.pp.recipe(adata, integrate=True)
+    with refused(adata, "Leave it or `integrate` out"):
+        scp.pp.recipe(adata, flavor="seurat", batch="batch", integrate=True)
     scp.pp.fit_nb(adata, split_by="batch")
     with refused(adata, "no PCA"):
         scp.pp.integrate(adata, "batch")
@@ -179,7 +181,7 @@ def test_refusals(adata):
     with refused(adata, "one rate for each gene"):
         scp.pp.integrate(adata, "batch")
     scp.pp.recipe(adata)
-    with refused(subset := adata[:100].copy(), "100 are left"):
+    with refused(subset := adata[:100].copy(), "Cells were dropped"):
         scp.pp.integrate(subset, "batch")
     scp.pp.pca(adata, regress_out="age")
     with refused(adata, "Integrate first"):

@@ -111,6 +111,8 @@ def test_reads_land_where_their_molecules_do():
     query, reference = samples()
     expected = scp.tl.project(query, reference, out=True)
     query.X = query.X * 50
+    with pytest.warns(UserWarning, match="read counts.*will seem novel"):
+        scp.tl.project(query, reference)
     assert_residuals(scp.tl.project(query, reference, amplification=50, out=True), expected, 1e-4)
 
 

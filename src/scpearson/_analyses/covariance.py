@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import blas
 
 from .._blocks import parts
 from .._blocks.counts import Counts
 from .._blocks.iteration import Pass, Summary
 from .._blocks.parts import Block, frozen
+from .._blocks.resources import map_threads
 from .._kernels import products
 from .._kernels.compilation import Array
 from .._kernels.nonzeros import fill_nonzero_corrections
@@ -32,6 +32,7 @@ _STEP, _SLOPED_STEP, _KINKED_STEP = 0.08, 0.02, 0.004
 _NEAREST = np.arange(4, dtype=np.int32)
 _LAGRANGE = np.linalg.inv(np.vander(_NEAREST - 1.0))  # from powers of a position to the weights
 _MAX_GRID_BYTES, _ROWS_AT_ONCE, _VECTOR_WIDTH = 2**28, 2**17, 32
+_CELLS_PER_POINT = 6  # A grid point costs about as much as so many cells that are written out.
 # Above this share of non-zeros, a gene's column of the Gram matrix is cheaper to write out.
 COMMON_DENSITY = 0.2
 
@@ -90,7 +91,7 @@ def choose_grid(model: Model, most_density: float) -> tuple[DepthGrid | None, Ar
     step = _KINKED_STEP if model.floor.any() else _SLOPED_STEP if strata.is_sloped else _STEP
     length = int(np.log(sizes.max() / sizes.min()) / step) + len(_NEAREST) + 1
     n_points = length * len(strata.split)
-    if 2 * n_points > len(sizes) or 8 * n_points * model.n_genes > _MAX_GRID_BYTES:
+    if _CELLS_PER_POINT * n_points > len(sizes) or 8 * n_points * model.n_genes > _MAX_GRID_BYTES:
         return none
     log_depths = np.log(sizes.min()) + step * np.arange(-1, length - 1)
     each = np.arange(len(strata.split))
@@ -259,9 +260,13 @@ class ResidualMatrix:
         zeros, on_grid = self._zeros, summary["grid", "sparse"] + self._crossed_with_zeros[1] / 2
         half, n_sparse = summary["half"], zeros.shape[1]
         half[n_sparse:, n_sparse:] /= 2
-        if n_sparse:  # half[:n_sparse] += Zᵀ · on_grid, with no temporary of that size
-            on_grid = np.hstack([on_grid, summary["grid", "dense"]])
-            blas.dgemm(1.0, on_grid.T, zeros, 1.0, half[:n_sparse].T, overwrite_c=True)
+        on_grid = np.hstack([on_grid, summary["grid", "dense"]])
+
+        def add_strip(start: int) -> None:
+            strip = zeros[:, start : start + 256].T
+            half[start : start + len(strip)] += strip @ on_grid
+
+        map_threads(add_strip, range(0, n_sparse, 256), counts.n_threads)
         for start in range(0, len(half), 64):  # half += halfᵀ, with no temporary of that size
             right, below = half[start : start + 64, start:], half[start:, start : start + 64]
             right += below.T

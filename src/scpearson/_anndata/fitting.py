@@ -26,6 +26,10 @@ from .writing import Changes
 _MOST_AMPLIFICATIONS = 200
 # In 30 real data sets, under 15% of the non-zeros were 1 for reads, and over 17% for molecules.
 _MOST_ONES_IN_READS = 0.15
+_IF_READS = (
+    "abundant genes will seem variable. For Smart-seq2, pass amplification=50 and theta=10, or a "
+    "dict with an amplification for each batch. For bulk data, use `fit_nb(method='glm')`."
+)
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,8 @@ def describe_fit(
         "depth_genes": column_names(adata, counts)[is_depth].to_numpy(str),
         "depth_totals": summary.column_totals[is_depth],
     }
+    if "fit_on" in options:
+        record["n_obs_fitted_on"] = int(options["fit_on"].sum())
     if model.factors is not None:
         record |= {
             "split_by": "amplification",
@@ -179,26 +185,20 @@ def describe_fit(
     return ModelRecord(model, record | notes, entries)
 
 
-def _warn_of_reads(data: FitData, batch: Labels) -> None:
+def warn_of_reads(
+    non_zeros_and_ones: Array, totals: Array, n_antibodies: float, batch: Labels, advice: str
+) -> None:
     """Amplified molecules leave many zeros, but few ones. Deep UMI counts have few of both."""
-    totals, is_active = data.summary, data.size_factors > 0
-    n_cells, non_zeros, ones = (
-        np.bincount(batch.codes, each) for each in (is_active, *totals.non_zeros_and_ones.T)
-    )
-    antibodies = np.minimum(totals.gene_totals[:, ~data.is_gene].sum(axis=0) / n_cells.sum(), 1)
-    share = ones / np.maximum(non_zeros - n_cells * antibodies.sum(), 1)
-    zeros = n_cells * np.count_nonzero(totals.column_totals) - non_zeros
-    if len(
-        found := np.flatnonzero(
-            (share < _MOST_ONES_IN_READS) & (zeros > 2 * ones + 1000) & (non_zeros > 0)
-        )
-    ):
+    by_cell = non_zeros_and_ones[:, 0] > 0, *non_zeros_and_ones.T
+    n_cells, non_zeros, ones = (np.bincount(batch.codes, each) for each in by_cell)
+    share = ones / np.maximum(non_zeros - n_cells * n_antibodies, 1)
+    zeros = n_cells * np.count_nonzero(totals) - non_zeros
+    found = np.flatnonzero((share < _MOST_ONES_IN_READS) & (zeros > 2 * ones + 1000))
+    if len(found):
         where = f" in {', '.join(repr(batch.names[at]) for at in found[:5])}" if batch.names else ""
         warn(
             f"These look like read counts, not UMIs: only {share[found].max():.0%} of the non-zeros"
-            f"{where} are 1. Reads vary far more than the default model allows, so abundant genes "
-            "will seem variable. For Smart-seq2, pass amplification=50 and theta=10, or a dict "
-            "with an amplification for each batch. For bulk data, use `fit_nb(method='glm')`. If "
+            f"{where} are 1. Reads vary far more than the default model allows, so {advice} If "
             "they are UMIs, pass amplification=1."
         )
 
@@ -221,7 +221,10 @@ def fit(
         "amplification" in METHODS[settings.method].options and settings.amplification is None
     )
     if assumes_umis and "phi" not in settings.options and not counts.reader.allow_fractional:
-        _warn_of_reads(data, batch)
+        totals = data.summary
+        antibodies = totals.gene_totals[:, ~data.is_gene].sum(axis=0) / adata.n_obs
+        seen = totals.non_zeros_and_ones, totals.column_totals, np.minimum(antibodies, 1).sum()
+        warn_of_reads(*seen, batch, _IF_READS)
     model = fit_model(data, settings)
     record = describe_fit(adata, data, model, settings, **notes)
     return LoadedModel(data.counts, model, record.record), record

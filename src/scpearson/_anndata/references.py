@@ -12,6 +12,7 @@ from .._analyses.matching import by_depth, evenly
 from .._analyses.pca import Components
 from .._analyses.projection import Reference
 from .._blocks.counts import Counts
+from .._blocks.iteration import Summary
 from .._blocks.resources import warn
 from .._kernels.compilation import Array
 from .._models.regression import Regression, pooled
@@ -150,7 +151,7 @@ def _depth_genes(reference: AnnData, settings: dict[str, Any], others: pd.Index)
 
 def _depths(
     query: AnnData, counts: Counts, totals: pd.Series, is_gene: Any, integrate: bool
-) -> tuple[Array, Array]:
+) -> tuple[Array, Summary]:
     """Over the genes that have the given `totals` in the reference, scaled up for those lacking."""
     names = column_names(query, counts)
     lacking = totals[~totals.index.isin(names)].sum() / totals.sum()
@@ -160,8 +161,8 @@ def _depths(
             "depths. Keep all the query's genes, or pass their totals as `size_factors`. For a "
             "panel of genes, pass integrate=True."
         )
-    depths, column_totals = counts.depths(np.flatnonzero(names.isin(totals.index) & is_gene))
-    return depths / (1 - lacking), column_totals
+    depths, summary = counts.depths(np.flatnonzero(names.isin(totals.index) & is_gene))
+    return depths / (1 - lacking), summary
 
 
 def query_depths(
@@ -172,8 +173,8 @@ def query_depths(
     positions: Array,
     given: Array | None,
     integrate: bool,
-) -> tuple[Array, Array]:
-    """Size factors on the reference's scale, and the totals of the query's columns."""
+) -> tuple[Array, Summary]:
+    """Size factors on the reference's scale, and the summary of the pass over the counts."""
     settings, found = schema.load_settings(reference), positions >= 0
     if given is None and settings["size_factors"] not in _TOTALS:
         raise ValueError(
@@ -184,12 +185,12 @@ def query_depths(
     scale = 1.0 if is_selected else pca.record.get("depth_scale")
     if scale is not None and (given is None or "depth_genes" in settings):
         totals = schema.read_entry(reference, settings, "var", "total").to_numpy()[pca.genes]
-        depths, column_totals = counts.depths(counts.columns[positions[found]])
-        return depths * np.mean(scale) * totals.sum() / totals[found].sum(), column_totals
+        depths, summary = counts.depths(counts.columns[positions[found]])
+        return depths * np.mean(scale) * totals.sum() / totals[found].sum(), summary
     if given is None:
         totals = _depth_genes(reference, settings, column_names(query, counts))
         is_gene = depth_features(query, counts) if "depth_genes" in settings else True  # format 1
         return _depths(query, counts, totals, is_gene, integrate)
     summary = counts.run()
     depths = arguments.resolve_size_factors(query, given, summary["cell totals"])
-    return depths, summary["gene totals"][0]
+    return depths, summary

@@ -62,7 +62,9 @@ def require_replaceable(adata: AnnData, kind: str, places: Iterable[Place]) -> N
     for place in places:
         is_ours = place in own or any(fnmatchcase(str(place), each) for each in patterns)
         if exists(adata, place) and not is_ours:
-            other_name = "" if kind == "model" else ", or give the result another name"
+            other_name = (
+                "" if kind in ("model", "projection") else ", or give the result another name"
+            )
             raise ValueError(
                 f"This would overwrite `adata.{place.container}[{place.key!r}]`, and no record in "
                 f"`.uns` shows that it holds the same kind of result. Rename or delete that "

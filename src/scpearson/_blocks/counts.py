@@ -191,13 +191,13 @@ class Counts:
             self.verify(summary["cell totals"], summary["gene totals"].sum(axis=0))
         return summary
 
-    def depths(self, columns: Array) -> tuple[Array, Array]:
-        """Each cell's total over some columns of the matrix, and the total of every column."""
+    def depths(self, columns: Array) -> tuple[Array, Summary]:
+        """Each cell's total over some columns of the matrix, and the summary of all columns."""
         some = replace(self, reader=replace(self.reader, columns=columns))
         summary = some.run(
             Pass("Reading counts", _add_depths), split=np.zeros(self.n_cells, np.int32)
         )
-        return summary["depths"][:, 0], summary["gene totals"][0]
+        return summary["depths"][:, 0], summary
 
     def of_cells(self, cells: Array) -> "Counts":
         """A copy in memory of some cells, which are in ascending order."""

@@ -59,6 +59,7 @@ def recipe(
         embeds only the selected genes that are seen in 5 cells of every batch.
     integrate
         With ``batch``: end with :func:`integrate`, which removes the differences between batches.
+        Not for ``"seurat"``.
     size_factors
         An obs column or an array. By default each cell's total count.
     theta
@@ -100,8 +101,12 @@ def recipe(
             f"flavor={flavor!r} estimates θ. Only 'recommended' and 'scanpy' take `theta` and "
             "`amplification`."
         )
-    if arguments.flag(integrate, "integrate") and (batch is None or rules.embeds_by_batch):
-        raise ValueError("integrate=True needs `batch`, and another flavor than 'seurat'.")
+    if arguments.flag(integrate, "integrate") and batch is None:
+        raise ValueError("integrate=True needs `batch`: the obs column that labels the samples.")
+    if integrate and rules.embeds_by_batch:
+        raise ValueError(
+            "flavor='seurat' fits each batch in its own way. Leave it or `integrate` out."
+        )
     given = dict(batch=batch, mask=mask, clip=clip, n_top_genes=n_top_genes, denoise=denoise)
     given = {name: value for name, value in given.items() if value is not None}
     steps = Steps(flavor).updated(adata, n_comps=n_comps, regress_out=regress_out, **given)
@@ -130,7 +135,8 @@ def integrate(adata: AnnData, batch: Any, *, use: Any = None, n_jobs: int | None
     """Give each batch its own gene rates, from matched cells, and compute the PCA again.
 
     The result is an ordinary model, so residuals, their variances, corrected counts and the fit
-    check are all net of batch effects. **Whatever differs between the batches in all cell types is
+    check are net of batch effects, if you compute them afterwards.
+    **Whatever differs between the batches in all cell types is
     removed, a treatment too.** Batches that share few cell states with the others are corrected
     little, with a warning. A batch of under 10 cells keeps the common rates.
 
@@ -163,7 +169,11 @@ def integrate(adata: AnnData, batch: Any, *, use: Any = None, n_jobs: int | None
     if batch is None:
         raise ValueError("`batch` must name the obs column that labels the samples.")
     batches = arguments.read_labels(adata, batch, "batch")
-    fitted = load_fit(adata, use, n_jobs, reuse_model=False).cached()
+    fitted = load_fit(adata, use, n_jobs, reuse_model=True).cached()
+    if adata.n_obs < fitted.settings["n_obs"]:
+        raise ValueError(
+            "Cells were dropped since the fit. Run `scp.pp.recipe` with integrate=True."
+        )
     pca, steps = load_pca(adata), Steps.of_recipe(adata, fitted.settings)
     if not pca.record["regress_out"]:
         steps = replace(steps, regress_out=None)

@@ -7,6 +7,7 @@ from anndata import AnnData
 from .._anndata import arguments, schema, writing
 from .._anndata.embedding import DEFAULT_KEYS, NOVELTY, default_key, load_pca, spellings
 from .._anndata.entries import open_counts
+from .._anndata.fitting import depth_features, warn_of_reads
 from .._anndata.guards import public, require_anndata
 from .._anndata.integrating import batch_table, require_room_for_batches
 from .._anndata.places import Place
@@ -49,7 +50,8 @@ def project(
     not depend on the other cells of the query.
 
     Writes the query's ``obsm["X_pca"]``, and ``obs["novelty"]``: the distance to the reference's
-    nearest cell state, which is about 1 for the reference's own cells. ``uns["projection"]`` has
+    nearest cell state, which is about 1 for the reference's own cells, and NaN for an empty one.
+    ``uns["projection"]`` has
     the ``missing_genes``, which the query lacks, the ``silent_genes``, which were all zero in the
     reference, and with ``integrate`` how well the ``batches`` were matched.
 
@@ -133,9 +135,15 @@ def project(
     fractional = allow_fractional or settings["allow_fractional"]
     counts = open_counts(query, use, fractional, n_jobs).cached()
     given = arguments.read_size_factors(query, size_factors)[0]
-    sizes, totals = references.query_depths(
+    sizes, summary = references.query_depths(
         query, counts, reference, pca, positions, given, integrate
     )
+    totals = summary["gene totals"][0]
+    if amplification is None and least == 1 and settings["method"] == "analytic" and not fractional:
+        seen = summary["non-zeros and ones"], totals, np.sum(~depth_features(query, counts))
+        warn_of_reads(
+            *seen, batches, "cells will seem novel. For Smart-seq2, pass amplification=50."
+        )
     expressed = query.var_names[totals[counts.columns] > 0]
     model = replace(known.model, size_factors=sizes, split=0 * batches.codes)
     model = model.with_factors(np.ones((len(names), model.n_genes)), batches.codes)
