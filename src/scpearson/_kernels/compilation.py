@@ -56,8 +56,9 @@ def _compiler(
         if function.__name__.startswith("_"):  # Only other kernels call it, and they hold its code.
             return jit(function, no_cpython_wrapper=True)
         compiled = jit(function)
-        with suppress(RuntimeError):  # With no writable folder, each process compiles.
-            compiled._cache = _Cache(function)
+        if "forceinline" not in options:
+            with suppress(RuntimeError):  # With no writable folder, each process compiles.
+                compiled._cache = _Cache(function)
         return compiled
 
     return compile_lazily
