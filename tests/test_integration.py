@@ -109,11 +109,11 @@ def test_the_recipe_is_the_public_steps(keywords):
         assert_residuals(adata.varm["nb_factors"], expected.varm["nb_factors"], 1e-6)
 
 
-@pytest.mark.parametrize("most_cells", [20_000, 1000])
+@pytest.mark.parametrize("most_cells", [20_000, 400])
 def test_order_and_names_of_batches_do_not_matter(most_cells, monkeypatch):
     monkeypatch.setattr(matching, "MOST_CELLS", most_cells)
     cells, expected = np.random.default_rng(0).permutation(1200), integrated(study())
-    adata = study()[cells][:, ::-1].copy()
+    adata = study()[cells].copy()[:, ::-1].copy()
     adata.obs["batch"] = adata.obs["batch"].map({"a": "z/1", "b": "10"})
     assert_residuals(integrated(adata, n_jobs=1).obsm["X_pca"], expected.obsm["X_pca"][cells], 1e-3)
 

@@ -167,11 +167,8 @@ class _Blocks:
         half[n_sparse:, n_sparse:] += dense.T @ dense
         products.add_half_gram(corrections, half)
         _add_transposed_product(corrections, dense, half[:n_sparse, n_sparse:])
-        on_grid = summary.sums(("grid", "dense"), (interpolation.n_columns, n_dense))
-        _add_transposed_product(interpolation, dense, on_grid)
-        _add_cross(
-            ("grid", "sparse"), _in_precision(interpolation, np.float64), corrections, summary
-        )
+        for name, right in (("dense", dense), ("sparse", corrections)):
+            _add_cross(("grid", name), _in_precision(interpolation, np.float64), right, summary)
         self.add_design_cross(block.rows, terms, summary)
 
     def image(self, terms: _Terms, factors: tuple[Array, Array, Array]) -> Array:

@@ -100,7 +100,7 @@ def estimate_factors(
         local = narrow.of_cells(sample)
         pca = principal_components(drawn, local, Design.intercept(len(sample)), _N_COMPS)
         denoiser = Denoiser.estimate(pca, local, totals[genes] / model.n_cells)
-        scores = _scores(pca.scores.copy(), pca, denoiser, local)
+        scores = _scores(pca.scores.astype(np.float64), pca, denoiser, local)
         if turn == 0:
             before = residual_moments(drawn, local).residuals[0]
         if spread is not None:
@@ -124,7 +124,10 @@ def estimate_factors(
     if len(sample) < model.n_cells:
         residuals = ResidualMatrix.of(narrow, Design.intercept(counts.n_cells), precise=False)
         plain = residuals.scores(counts.select(genes), pca.coefficients, pca.loadings)
-        points, everyone = normalize(scores), _scores(plain, pca, denoiser, narrow)
+        points, everyone = (
+            normalize(scores).astype(np.float32),
+            _scores(plain, pca, denoiser, narrow),
+        )
         for split, cells in model.chunks_of_splits():
             if len(own := own_cells[split]):
                 stand_in[cells] = own[nearest(points[own], normalize(everyone[cells]), 1)[:, 0]]

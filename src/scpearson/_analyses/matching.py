@@ -135,18 +135,18 @@ def shift_clusters(
     One factor for each gene leaves the part of an effect that differs between cell types. Only
     close matches pull, so that a type that one batch lacks stays apart.
     """
-    start, batch = scores[sample], model.split[sample]
+    start, batch = scores[sample].astype(np.float64), model.split[sample]
     points = normalize(start)
     centres = evenly(points[points[:, 0].argsort()], min(_N_CLUSTERS, len(points) // 20 + 1))
     for _ in range(10):  # soft k-means
         centres = normalize(_memberships(points, centres).T @ points)
     memberships, moved = _memberships(points, centres), start.copy()
-    shifts = np.zeros((model.n_splits, *centres.shape), np.float32)
+    shifts = np.zeros((model.n_splits, *centres.shape))
     own_cells = members(np.where(movable[batch], batch, -1), model.n_splits)
     for _ in range(2):
         matches = match(moved, batch, partners(batch, model.size_factors[sample]))
         weights = matches.merit / (1 + (matches.distance / _CLOSE) ** 4)
-        graph = sparse.csr_array((weights.astype(np.float32), matches[:2]), (len(batch),) * 2)
+        graph = sparse.csr_array((weights, matches[:2]), (len(batch),) * 2)
         totals = graph.sum(axis=1)[:, None]
         for _ in range(5):  # Both sides move, so each takes half of the step.
             gaps = graph @ moved - totals * moved
@@ -158,7 +158,7 @@ def shift_clusters(
                     / 2
                 )
                 moved[own] = start[own] + by_cluster.T @ shift
-    depths = model.depths
+    depths, centres, shifts = model.depths, centres.astype(np.float32), shifts.astype(np.float32)
     for split, cells in model.chunks_of_splits():  # Lengths stay, so that denoising can be undone.
         moved = scores[cells] + _memberships(scores[cells], centres) @ shifts[split]
         old, new = (denoiser.lengths(each, depths[cells]) for each in (scores[cells], moved))

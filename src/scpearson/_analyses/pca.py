@@ -23,7 +23,8 @@ _TOLERANCE = 1e-6  # on each residual, relative to its eigenvalue
 _SPARE_VECTORS = 14
 _BLOCKS_IN_BASIS = 8
 _MAX_PRODUCTS, _MAX_RESTARTS = 500, 50
-MAX_GRAM_GENES = 4096
+MAX_GRAM_GENES, _FEW_CELLS = 4096, 2500
+_NARROW_SPECTRUM = 3e-3  # Single precision serves for eigenvalues above this share of the largest.
 # Eigenvalues, eigenvectors, each gene's sum of squares after the regression, and XᵀR.
 _Decomposition = tuple[Array, Array, Array, Array]
 
@@ -33,26 +34,37 @@ def _eigh(matrix: Array) -> tuple[Array, Array]:
     return ThreadPoolExecutor(1).submit(np.linalg.eigh, matrix).result()
 
 
-def _lanczos(matrix: Array, count: int) -> tuple[Array, Array]:
+def _lanczos(matrix: Array, count: int, tolerance: float = 1e-7) -> tuple[Array, Array]:
     from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 
     # symv reads only half of the matrix, and that reading is all the cost.
     multiply = partial(linalg.get_blas_funcs("symv", (matrix,)), 1.0, matrix.T)
     operator = LinearOperator(matrix.shape, multiply, dtype=matrix.dtype)
-    start = np.random.default_rng(0).standard_normal(len(matrix))
+    start = np.random.default_rng(0).standard_normal(len(matrix)).astype(matrix.dtype)
     try:
-        return eigsh(operator, count, which="LA", v0=start, tol=1e-7, maxiter=_MAX_RESTARTS)
+        return eigsh(operator, count, which="LA", v0=start, tol=tolerance, maxiter=_MAX_RESTARTS)
     except ArpackError:  # It cannot separate eigenvalues that are equal but for rounding.
         return _eigh(matrix)
 
 
-def leading_of_matrix(matrix: Array, count: int) -> tuple[Array, Array]:
+def _from_single_precision(matrix: Array, count: int) -> tuple[Array, Array] | None:
+    """Find the subspace at half the memory traffic, then solve within it in double precision."""
+    if 2 * np.median(matrix.diagonal()) < _NARROW_SPECTRUM * (norm := np.linalg.norm(matrix)):
+        return None  # These are about the smallest and the largest eigenvalue that are wanted.
+    single = np.multiply(matrix, 1 / norm, out=np.empty(matrix.shape, np.float32))
+    basis = _lanczos(single, count + 3)[1][:, -count - 3 :].astype(np.float64)
+    values, rotation = linalg.eigh(basis.T @ (matrix @ basis), basis.T @ basis)
+    return (values, basis @ rotation) if values[3] > _NARROW_SPECTRUM * values[-1] else None
+
+
+def leading_of_matrix(matrix: Array, count: int, *, precise: bool = False) -> tuple[Array, Array]:
     """Descending eigenvalues, and their vectors as columns."""
     size, largest = len(matrix), matrix.diagonal().max()
     if size < 10 * count or size < 400 or largest <= 0:
         values, vectors = _eigh(matrix)
     else:
-        values, vectors = _lanczos(matrix, count)
+        found = None if precise else _from_single_precision(matrix, count)
+        values, vectors = found or _lanczos(matrix, count, 1e-13 if precise else 1e-7)
     return np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
 
 
@@ -129,7 +141,8 @@ def _from_genes(
     gram, cross = residuals.gram(counts)
     explained = fit.coordinates(cross)
     gram = blas.dgemm(-1.0, explained.T, explained, 1.0, gram.T, overwrite_c=True).T
-    return *leading_of_matrix(gram, count), gram.diagonal().copy(), cross
+    precise = residuals.dtype is np.float64
+    return *leading_of_matrix(gram, count, precise=precise), gram.diagonal().copy(), cross
 
 
 def _iteratively(
@@ -163,7 +176,9 @@ def principal_components(counts: Counts, model: Model, design: Design, wanted: i
             "nothing for a PCA. It needs more cells, or less in `regress_out`."
         )
     count = min(wanted, n_genes, df)
-    precise = 2 * count > min(n_genes, df)
+    # Rounding can change an integrated cell's matches, and among few cells each match counts.
+    is_matched = model.factors is not None and n_cells <= _FEW_CELLS
+    precise = is_matched or 2 * count > min(n_genes, df)
     residuals = ResidualMatrix.of(model, design, precise=precise, most_density=COMMON_DENSITY)
     values, vectors, squares, cross = (
         _from_genes(counts, residuals, fit, count)
@@ -173,7 +188,9 @@ def principal_components(counts: Counts, model: Model, design: Design, wanted: i
     positions = np.argsort(residuals.order)
     vectors, coefficients = vectors[positions], fit.coefficients(cross[:, positions])
     loadings = vectors * np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(count)])
-    residuals = ResidualMatrix.of(model, design, precise=values[-1] < 1e-4 * values[0])
+    residuals = ResidualMatrix.of(
+        model, design, precise=is_matched or values[-1] < 1e-4 * values[0]
+    )
     scores = residuals.scores(counts.without_checks(), coefficients, loadings)
     variance, by_gene = values / (n_cells - 1), np.maximum(squares[positions], 0) / (n_cells - 1)
     by_cell = None

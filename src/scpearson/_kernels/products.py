@@ -3,6 +3,7 @@
 import numpy as np
 
 from .compilation import Array, allocating_kernel, kernel, summing_kernel
+from .elementary import exp
 from .sparse import SparseRows, row
 
 
@@ -93,3 +94,21 @@ def add_product(rows: SparseRows, dense: Array, out: Array) -> None:
             column, value = columns[entry], values[entry]
             for component in range(dense.shape[1]):
                 out[index, component] += value * dense[column, component]
+
+
+@allocating_kernel
+def gaussian_sums(x: Array, columns: Array, at: Array, starts: Array, stops: Array) -> Array:
+    """Σ exp(−(x − at)²/2) · column, over x[start:stop], as columns × points of `at`.
+
+    `x` is sorted, `columns` is columns × len(x), and `starts` and `stops` go with `at`.
+    """
+    sums = np.empty((len(columns), len(at)))
+    work = np.empty(len(x))
+    for point in range(len(at)):
+        near = x[starts[point] : stops[point]]
+        weights = work[: len(near)]
+        for index in range(len(near)):
+            weights[index] = exp(-0.5 * (near[index] - at[point]) ** 2)
+        for column in range(len(columns)):
+            sums[column, point] = dot(weights, columns[column, starts[point] :])
+    return sums

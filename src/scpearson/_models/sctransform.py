@@ -13,6 +13,7 @@ from .._blocks.resources import map_threads
 from .._kernels.compilation import Array
 from .._kernels.glm import ESTIMATE_ONCE, KEEP_PHI, fit_genes
 from .._kernels.likelihood import trigamma
+from .._kernels.products import gaussian_sums
 from .._kernels.residuals import to_means
 from .design import Design
 from .glm.solver import Solver
@@ -69,16 +70,13 @@ def _spread(x: Array, iqr_of_normal: float) -> float:
 
 
 def _gaussian_sums(x: Array, columns: Array, at: Array, sigma: float) -> Array:
-    """Over the sorted `x` within 4σ. Where there is none, the nearest stands in. Row 0 is ones."""
-    sums = np.empty((len(columns), len(at)))
-    for points in (
-        np.array_split(np.arange(len(at)), len(at) // 64 + 1) if len(at) else ()
-    ):  # `at` is sorted too.
-        near = slice(*np.searchsorted(x, at[points[[0, -1]]] + [-5 * sigma, 5 * sigma]))
-        squares = np.square((x[near, None] - at[points]) / sigma)
-        sums[:, points] = columns[:, near] @ (np.exp(-0.5 * squares) * (squares <= 16))
-    nearest = np.searchsorted((x[1:] + x[:-1]) / 2, at[(is_alone := sums[0] == 0)])
-    sums[:, is_alone] = np.exp(-8) * columns[:, nearest]
+    """Over the sorted `x` within 4σ. Where there is none, the nearest stands in."""
+    starts = np.searchsorted(x, at - 4 * sigma)
+    stops = np.searchsorted(x, at + 4 * sigma, side="right")
+    columns = np.ascontiguousarray(columns)
+    sums = gaussian_sums(x / sigma, columns, at / sigma, starts, stops)
+    nearest = np.searchsorted((x[1:] + x[:-1]) / 2, at[starts == stops])
+    sums[:, starts == stops] = np.exp(-8) * columns[:, nearest]
     return sums
 
 
