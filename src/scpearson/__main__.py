@@ -141,6 +141,7 @@ def _compile() -> None:
                 tl.check_fit(adata)
             pp.highly_variable_genes(adata, statistic="deviance")
             pp.corrected_counts(adata)
+            pp.recipe(adata)
             pp.recipe(adata, flavor="seurat", regress_out="x")
             pp.recipe(adata, batch=np.arange(adata.n_obs) % 2, integrate=True)
             tl.project(adata.copy(), adata, integrate=False)
