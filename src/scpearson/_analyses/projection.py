@@ -55,12 +55,13 @@ class Reference:
 
 
 def _mean_and_deviation(model: Regression, cells: Array) -> tuple[Array, Array]:
-    """Of cells of one split."""
+    """Of cells of one split, with the floor that their residuals have."""
     assert model.strata is not None
     split = model.split[cells[0]]
     mu = means_of(model.strata.parameters(model.split[cells], model.size_factors[cells]))
     mu, phi = mu.astype(np.float32), model.phi[split].astype(np.float32)
-    return mu, np.sqrt(variance(mu, phi, np.float32(model.amplification[split])))
+    total = variance(mu, phi, np.float32(model.amplification[split]))
+    return mu, np.sqrt(np.maximum(total, np.float32(model.floor[split])))
 
 
 def _residuals(counts: Counts, model: Regression, cells: Array) -> Array:
